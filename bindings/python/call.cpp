@@ -1,0 +1,92 @@
+#include <chrono>
+#include <vector>
+
+#include "failure.hpp"
+#include "host.hpp"
+
+namespace mstore::host {
+namespace {
+
+void raise(const facade::Failure& failure) {
+  const Value fields = Tuple{{failure.kind, Bytes(failure.message), failure.code, Bytes(failure.path)}};
+  const Object error(
+      PyObject_CallObject(imported("mstore._errors", "from_native"), Object(from_value(fields))));
+  PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error.get())), error);
+}
+
+/// Lets Ctrl-C stop a long call, and tells `mstore.progress`.
+class Heartbeat {
+ public:
+  void operator()(const Progress& progress) {
+    using namespace std::chrono_literals;
+    const auto now = std::chrono::steady_clock::now();
+    const bool last_chance = progress.activity == "committing";
+    if ((now < next_ && !last_chance) || Py_IsInitialized() == 0) return;
+    next_ = now + 50ms;
+    const Gil gil;
+    check(PyErr_CheckSignals());
+    const Value fields = Tuple{{std::string(progress.activity), progress.done, progress.total}};
+    const Object ignored(
+        PyObject_CallObject(imported("mstore._progress", "report"), Object(from_value(fields))));
+  }
+
+ private:
+  std::chrono::steady_clock::time_point next_ =
+      std::chrono::steady_clock::now() + std::chrono::milliseconds(20);
+};
+
+}  // namespace
+
+PythonError::PythonError() {
+  PyObject* type = nullptr;
+  PyObject* value = nullptr;
+  PyObject* traceback = nullptr;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyErr_NormalizeException(&type, &value, &traceback);
+  if (traceback != nullptr) PyException_SetTraceback(value, traceback);
+  Py_XDECREF(type);
+  Py_XDECREF(traceback);
+  exception_ = Object(value != nullptr ? value : PyObject_CallNoArgs(PyExc_SystemError)).share();
+}
+
+void PythonError::restore() const {
+  PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(exception_.get())), exception_.get());
+}
+
+bool attempt(const std::function<void()>& work) {
+  try {
+    try {
+      work();
+      return true;
+    } catch (const std::exception& error) {
+      raise(facade::describe(error));
+    }
+  } catch (const PythonError& error) {
+    error.restore();
+  }
+  return false;
+}
+
+bool call_without_gil(const std::function<void()>& work) {
+  std::vector<std::string> warnings;
+  std::exception_ptr failure;
+  // No destructor takes the GIL back: at exit, that call ends a daemon thread by unwinding it.
+  PyThreadState* thread = PyEval_SaveThread();
+  try {
+    const Monitor monitor(Heartbeat(), [&](const std::string& message) { warnings.push_back(message); });
+    work();
+  } catch (const std::exception&) {
+    failure = std::current_exception();
+  } catch (const PythonError&) {
+    failure = std::current_exception();
+  }
+  PyEval_RestoreThread(thread);
+  return attempt([&] {
+    if (failure) std::rethrow_exception(failure);
+    // Past SWIG's proxy and the package's method, to the user's line.
+    for (const std::string& message : warnings)
+      check(PyErr_WarnEx(imported("mstore._errors", "LossWarning"), message.c_str(), 3));
+  });
+}
+
+}  // namespace mstore::host

@@ -1,0 +1,314 @@
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <unordered_map>
+
+#include "base/text.hpp"
+#include "host.hpp"
+#include "model/names.hpp"
+#include "numpy.hpp"
+
+namespace mstore::host {
+namespace {
+
+std::string_view bytes_in(PyObject* object) {
+  char* data = nullptr;
+  Py_ssize_t size = 0;
+  check(PyBytes_AsStringAndSize(object, &data, &size));
+  return {data, static_cast<std::size_t>(size)};
+}
+
+Dims dims_of(PyObject* tuple) {
+  Dims dims(static_cast<std::size_t>(std::max<Py_ssize_t>(PyTuple_Size(tuple), 0)));
+  for (std::size_t i = 0; i < dims.size(); ++i) dims[i] = integer_of(item(tuple, static_cast<Py_ssize_t>(i)));
+  return dims;
+}
+
+/// Calls a Python function `(offset, length) -> bytes`.
+class CallbackReader final : public ByteReader {
+ public:
+  explicit CallbackReader(PyObject* function) : function_(Object::borrow(function).share()) {}
+
+  void read(std::uint64_t offset, std::span<std::byte> out) const override {
+    const Gil gil;
+    const Object bytes = call(function_.get(), integer(static_cast<std::int64_t>(offset)),
+                              integer(static_cast<std::int64_t>(out.size())));
+    if (bytes_in(bytes).size() != out.size())
+      throw ArgumentError("a tensor changed its size during the save");
+    std::memcpy(out.data(), bytes_in(bytes).data(), out.size());
+  }
+
+ private:
+  std::shared_ptr<PyObject> function_;
+};
+
+/// What reading a torch tensor needs, looked up once for each tree.
+struct Torch {
+  explicit Torch(PyObject* module)
+      : tensor(attribute(module, "Tensor")),
+        parameter(attribute(attribute(module, "nn"), "Parameter")),
+        strided(attribute(module, "strided")) {}
+
+  static Object name(const char* text) { return Object(PyUnicode_InternFromString(text)); }
+
+  Object tensor, parameter, strided;
+  Object dtype = name("dtype"), layout = name("layout"), is_cpu = name("is_cpu"),
+         is_nested = name("is_nested"), shape = name("shape"), requires_grad = name("requires_grad"),
+         stride = name("stride"), data_ptr = name("data_ptr"), storage_offset = name("storage_offset"),
+         is_conj = name("is_conj"), is_neg = name("is_neg");
+};
+
+class Encoder {
+ public:
+  Value encode(PyObject* object) {
+    if (++count_ > limits::tree_nodes)
+      refuse(cat("the tree passes the limit of ", limits::tree_nodes, " values"));
+    if (object == Py_None) return {};
+    if (PyBool_Check(object)) return object == Py_True;
+    if (PyLong_CheckExact(object)) return whole_number(object);
+    if (PyFloat_CheckExact(object)) return PyFloat_AS_DOUBLE(object);
+    if (PyUnicode_CheckExact(object)) return text(object);
+    if (PyBytes_CheckExact(object)) return Bytes(bytes_in(object), keep(object));
+    if (PyDict_Check(object)) return dict(object);
+    if (PyList_Check(object)) return List{items(object)};
+    if (PyTuple_Check(object)) return Tuple{items(object)};
+    need_numpy();
+    if (PyArray_CheckExact(object)) return array(reinterpret_cast<PyArrayObject*>(object));
+    if (std::optional<TensorView> tensor = torch_tensor(object)) return std::move(*tensor);
+    return lowered(object);
+  }
+
+ private:
+  [[noreturn]] void refuse(const std::string& cause) const {
+    std::vector<std::string> parts;
+    for (const Key* key : path_) parts.push_back(key_text(*key));
+    throw UnsupportedError(
+        cat("cannot save ", parts.empty() ? "the root" : quote(join(parts, "/")), ": ", cause));
+  }
+
+  /// Another thread may drop the object from its container while the save runs.
+  const std::shared_ptr<PyObject>& keep(PyObject* object) {
+    if (!kept_) kept_ = Object(PyList_New(0)).share();
+    check(PyList_Append(kept_.get(), object));
+    return kept_;
+  }
+
+  /// Calls a function of `mstore._leaves`, which refuses a value with a `TypeError`.
+  Object ask(const char* function, PyObject* argument) {
+    PyObject* result = PyObject_CallOneArg(imported("mstore._leaves", function), argument);
+    if (result != nullptr || PyErr_ExceptionMatches(PyExc_TypeError) == 0) return Object(result);
+    refuse(to_text(Object(PyObject_Str(PythonError().get()))));
+  }
+
+  std::string text(PyObject* object) const {
+    Py_ssize_t size = 0;
+    const char* data = PyUnicode_AsUTF8AndSize(object, &size);
+    if (data == nullptr) {
+      PyErr_Clear();
+      refuse("a string holds a lone surrogate, which UTF-8 cannot; save it as bytes");
+    }
+    return {data, static_cast<std::size_t>(size)};
+  }
+
+  Value whole_number(PyObject* object) {
+    int overflow = 0;
+    const std::int64_t value = PyLong_AsLongLongAndOverflow(object, &overflow);
+    if (overflow == 0) return value;
+    return BigInt{std::string(bytes_in(ask("integer_bytes", object)))};
+  }
+
+  Value child(const Key& key, PyObject* object) {
+    path_.push_back(&key);
+    if (path_.size() > limits::tree_depth) {
+      path_.resize(8);
+      refuse(cat("it holds itself, or is nested deeper than the limit of ", limits::tree_depth));
+    }
+    Value value = encode(object);
+    path_.pop_back();
+    return value;
+  }
+
+  std::vector<Value> items(PyObject* sequence) {
+    const Object snapshot(PySequence_Tuple(sequence));
+    std::vector<Value> values;
+    values.reserve(static_cast<std::size_t>(PyTuple_GET_SIZE(snapshot.get())));
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(snapshot.get()); ++i)
+      values.push_back(child(std::int64_t{i}, item(snapshot, i)));
+    return values;
+  }
+
+  Key key(PyObject* object) {
+    if (PyUnicode_Check(object)) return text(object);
+    if (PyLong_CheckExact(object)) {
+      if (const Value number = whole_number(object); number.get_if<std::int64_t>() != nullptr)
+        return number.as<std::int64_t>();
+    }
+    refuse(cat("its key ", printable(to_text(Object(PyObject_ASCII(object))).substr(0, 80)),
+               " is neither a str nor a 64-bit int"));
+  }
+
+  Dict dict(PyObject* object) {
+    Dict result;
+    result.ordered = PyODict_Check(object);
+    if (!PyDict_CheckExact(object) && PyObject_HasAttrString(object, "_metadata") != 0) {
+      const Object metadata = attribute(object, "_metadata");
+      result.state_metadata = std::make_shared<Value>(child(std::string("_metadata"), metadata));
+    }
+    // An OrderedDict keeps its order apart from the dict beneath it, so it is asked for both.
+    const Object keys(PyMapping_Keys(object));
+    const Object values(PyMapping_Values(object));
+    const Py_ssize_t size = std::min(PyList_GET_SIZE(keys.get()), PyList_GET_SIZE(values.get()));
+    result.members.resize(static_cast<std::size_t>(size));
+    for (Py_ssize_t i = 0; i < size; ++i) {
+      Member& member = result.members[static_cast<std::size_t>(i)];
+      member.key = key(PyList_GET_ITEM(keys.get(), i));
+      member.value = child(member.key, PyList_GET_ITEM(values.get(), i));
+    }
+    return result;
+  }
+
+  /// Empty for a torch dtype that no dense tensor of ours has.
+  std::optional<DType> dtype(PyObject* object) {
+    const auto known = dtypes_.find(object);
+    if (known != dtypes_.end()) return known->second;
+    const Object code = ask("dtype_code", object);
+    keep(object);
+    return dtypes_[object] =
+               code == Py_None ? std::nullopt : std::optional(static_cast<DType>(integer_of(code)));
+  }
+
+  /// One reader for each distinct view, so that ties survive.
+  TensorView converted(PyObject* owner, const void* data, DType type, const Dims& shape,
+                       const Dims& byte_strides, Conversion how) {
+    const auto identity =
+        std::tuple(data, type, shape, byte_strides, how.swap_bytes, how.conjugate, how.negate);
+    const auto known = converted_.find(identity);
+    if (known != converted_.end()) return known->second;
+    return converted_
+        .emplace(identity, TensorView::converted(data, type, shape, byte_strides, how, keep(owner)))
+        .first->second;
+  }
+
+  TensorView array(PyArrayObject* source) {
+    auto* object = reinterpret_cast<PyObject*>(source);
+    const DType type = dtype(reinterpret_cast<PyObject*>(PyArray_DESCR(source))).value_or(DType::uint8);
+    Dims shape(PyArray_DIMS(source), PyArray_DIMS(source) + PyArray_NDIM(source));
+    Dims strides(PyArray_STRIDES(source), PyArray_STRIDES(source) + PyArray_NDIM(source));
+    const std::int64_t size = info(type).size();
+    bool whole = true;
+    for (std::size_t i = 0; i < shape.size(); ++i) whole &= shape[i] <= 1 || strides[i] % size == 0;
+    if (!whole || PyArray_ISBYTESWAPPED(source)) {
+      return converted(object, PyArray_DATA(source), type, shape, strides,
+                       {.swap_bytes = PyArray_ISBYTESWAPPED(source)});
+    }
+    for (std::int64_t& stride : strides) stride /= size;
+    PyObject* base = object;
+    while (PyArray_Check(base) && PyArray_BASE(reinterpret_cast<PyArrayObject*>(base)) != nullptr) {
+      base = PyArray_BASE(reinterpret_cast<PyArrayObject*>(base));
+    }
+    if (PyMemoryView_Check(base) && PyMemoryView_GET_BASE(base) != nullptr)
+      base = PyMemoryView_GET_BASE(base);
+    return TensorView::borrow(PyArray_DATA(source), type, std::move(shape), std::move(strides), keep(object),
+                              base);
+  }
+
+  /// A dense tensor in main memory; any other is for `lowered`.
+  std::optional<TensorView> torch_tensor(PyObject* object) {
+    if (!torch_) {
+      PyObject* module = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
+      if (module == nullptr || module == Py_None) return {};
+      torch_.emplace(module);
+    }
+    const Torch& torch = *torch_;
+    auto* const kind = reinterpret_cast<PyObject*>(Py_TYPE(object));
+    const auto get = [&](PyObject* name) { return Object(PyObject_GetAttr(object, name)); };
+    const auto method = [&](PyObject* name) { return Object(PyObject_CallMethodNoArgs(object, name)); };
+    if ((kind != torch.tensor && kind != torch.parameter) || get(torch.is_cpu) != Py_True ||
+        get(torch.layout).get() != torch.strided || get(torch.is_nested) == Py_True) {
+      return {};
+    }
+    const std::optional<DType> type = dtype(get(torch.dtype));
+    if (!type) return {};
+
+    Dims shape = dims_of(get(torch.shape));
+    Dims strides = dims_of(method(torch.stride));
+    const auto* data = static_cast<const std::byte*>(PyLong_AsVoidPtr(method(torch.data_ptr)));
+    const std::int64_t size = info(*type).size();
+    const std::int64_t lead = integer_of(method(torch.storage_offset)) * size;
+    const bool has_memory = data != nullptr && reinterpret_cast<std::intptr_t>(data) != lead;
+    if (!has_memory && std::ranges::count(shape, 0) == 0) refuse("its storage has been freed");
+    const Conversion how{
+        .conjugate = info(*type).kind == DTypeKind::complex && method(torch.is_conj) == Py_True,
+        .negate = method(torch.is_neg) == Py_True};
+    if (info(*type).packed()) {
+      // torch counts pairs of 4-bit floats.
+      if (shape.empty() || Object(PyObject_CallMethod(object, "is_contiguous", nullptr)) != Py_True) {
+        refuse("a packed tensor must be contiguous, with at least one dimension");
+      }
+      shape.back() *= 2;
+      strides.clear();
+    }
+    std::optional<TensorView> view;
+    if (how.conjugate || how.negate) {
+      for (std::int64_t& stride : strides) stride *= size;
+      view = converted(object, data, *type, shape, strides, how);
+    } else {
+      view = TensorView::borrow(data, *type, std::move(shape), std::move(strides), keep(object),
+                                has_memory ? data - lead : nullptr);
+    }
+    view->set_traits(
+        {true, kind == torch.parameter, kind == torch.parameter && get(torch.requires_grad) == Py_True});
+    return view;
+  }
+
+  /// The rarer leaves, as `mstore._leaves.lower` describes them.
+  Value lowered(PyObject* object) {
+    const Object parts = ask("lower", object);
+    keep(parts);
+    const std::string kind = text(item(parts, 0));
+    if (kind == "value") return encode(item(parts, 1));
+    if (kind == "composite")
+      return Composite{text(item(parts, 1)), dict(item(parts, 2)), dict(item(parts, 3))};
+    const auto type = static_cast<DType>(integer_of(item(parts, 1)));
+    if (kind == "dtype") return DTypeValue{type, item(parts, 2) == Py_True};
+    if (kind == "scalar") {
+      Scalar scalar{type};
+      bytes_in(item(parts, 2)).copy(reinterpret_cast<char*>(scalar.bytes.data()), scalar.bytes.size());
+      return scalar;
+    }
+    std::shared_ptr<const ByteReader>& reader = readers_[text(item(parts, 4))];
+    if (!reader) reader = std::make_shared<CallbackReader>(item(parts, 3));
+    TensorView view = TensorView::deferred(type, dims_of(item(parts, 2)), reader);
+    view.set_traits({true, item(parts, 5) == Py_True, item(parts, 6) == Py_True});
+    return view;
+  }
+
+  std::vector<const Key*> path_;
+  std::size_t count_ = 0;
+  std::shared_ptr<PyObject> kept_;
+  std::optional<Torch> torch_;
+  std::unordered_map<PyObject*, std::optional<DType>> dtypes_;
+  std::map<std::tuple<const void*, DType, Dims, Dims, bool, bool, bool>, TensorView> converted_;
+  std::map<std::string, std::shared_ptr<const ByteReader>> readers_;
+};
+
+}  // namespace
+
+Value to_value(PyObject* object) {
+  return Encoder().encode(object);
+}
+
+std::string to_text(PyObject* object) {
+  if (!PyUnicode_Check(object))
+    throw ArgumentError(cat("a name must be a str, not ", Py_TYPE(object)->tp_name));
+  // A lone surrogate gets through, for the library to refuse as it does any other bad name.
+  return std::string(bytes_in(Object(PyUnicode_AsEncodedString(object, "utf-8", "surrogatepass"))));
+}
+
+facade::Path to_path(PyObject* object) {
+  PyObject* bytes = nullptr;
+  PyUnicode_FSConverter(object, static_cast<void*>(&bytes));
+  return {std::string(bytes_in(Object(bytes)))};
+}
+
+}  // namespace mstore::host

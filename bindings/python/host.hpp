@@ -1,0 +1,25 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "facade.hpp"
+#include "object.hpp"
+
+// Python's side of the shared interface.
+namespace mstore::host {
+
+/// Its tensors keep their Python objects alive.
+Value to_value(PyObject* object);
+std::string to_text(PyObject* object);
+facade::Path to_path(PyObject* object);
+
+/// A new reference. `loader` is a `mstore._leaves.Loader`, which only a value with tensors needs.
+PyObject* from_value(const Value& value, PyObject* loader = nullptr);
+
+/// These return false with a Python exception set, if `work` throws.
+bool attempt(const std::function<void()>& work);
+/// Also passes on signals, progress and warnings.
+bool call_without_gil(const std::function<void()>& work);
+
+}  // namespace mstore::host

@@ -1,0 +1,33 @@
+%{
+#include "facade.hpp"
+#include "host.hpp"
+%}
+
+%define RETURNED(TYPE)
+%typemap(out) TYPE {
+  if (!mstore::host::attempt([&] { $result = mstore::host::from_value(std::move($1)); })) SWIG_fail;
+}
+%enddef
+
+%exception {
+  if (!mstore::host::call_without_gil([&] { $action })) SWIG_fail;
+}
+
+// These never wait, and getting the GIL back from a busy thread would cost far more than they do.
+%define QUICK(NAME)
+%exception NAME {
+  if (!mstore::host::attempt([&] { $action })) SWIG_fail;
+}
+%enddef
+QUICK(contains)
+QUICK(count)
+QUICK(info)
+QUICK(unpack)
+QUICK(~Tree)
+QUICK(~ModelHandle)
+QUICK(~StoreHandle)
+QUICK(~WriterHandle)
+
+%extend mstore::facade::Tree {
+  PyObject* unpack(PyObject* loader) { return mstore::host::from_value($self->value, loader); }
+}

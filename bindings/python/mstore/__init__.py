@@ -1,0 +1,67 @@
+"""A memory-mapped, zero-copy model store."""
+
+from mstore._composite import Composite
+from mstore._errors import (
+    ArgumentError,
+    ConflictError,
+    CorruptError,
+    Error,
+    FormatError,
+    LossWarning,
+    NotFoundError,
+    UnsupportedError,
+)
+from mstore._files import convert, load_file, open_file, save_file
+from mstore._model import Model
+from mstore._native import native as _library
+from mstore._progress import Progress, progress
+from mstore._reports import (
+    ChangeSize,
+    Damage,
+    Diff,
+    GcReport,
+    NameChanges,
+    NameUsage,
+    Sizes,
+    TensorInfo,
+    TensorStats,
+    Usage,
+    VerifyReport,
+)
+from mstore._store import Store, Writer
+from mstore._version import Version
+
+__version__: str = _library.library_version()
+
+__all__ = [
+    "ArgumentError",
+    "ChangeSize",
+    "Composite",
+    "ConflictError",
+    "CorruptError",
+    "Damage",
+    "Diff",
+    "Error",
+    "FormatError",
+    "GcReport",
+    "LossWarning",
+    "Model",
+    "NameChanges",
+    "NameUsage",
+    "NotFoundError",
+    "Progress",
+    "Sizes",
+    "Store",
+    "TensorInfo",
+    "TensorStats",
+    "UnsupportedError",
+    "Usage",
+    "VerifyReport",
+    "Version",
+    "Writer",
+    "convert",
+    "load_file",
+    "open_file",
+    "progress",
+    "save_file",
+]

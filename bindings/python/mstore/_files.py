@@ -1,0 +1,55 @@
+"""Models as single files and folders."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mstore._loader import Loader
+from mstore._model import Model, Origin
+from mstore._native import Framework, Mode, PathLike, Strings, decoded, listed, native
+
+
+def attached(files: Mapping[str, bytes] | None) -> dict[str, Any] | None:
+    if files is None:
+        return None
+    return {name: bytes(data) if isinstance(data, bytearray | memoryview) else data for name, data in files.items()}
+
+
+def save_file(
+    tree: Any,
+    path: PathLike,
+    metadata: Mapping[str, Any] | None = None,
+    *,
+    files: Mapping[str, bytes] | None = None,
+    durable: bool = True,
+) -> str:
+    """Writes a .mstore file, whole or not at all, and returns its id. `durable` makes it survive a power cut."""
+    return str(native.save_file(tree, path, metadata, {"files": attached(files), "durable": bool(durable)}))
+
+
+def load_file(
+    path: PathLike,
+    *,
+    framework: Framework = None,
+    mode: Mode = "private",
+    select: Strings | None = None,
+    verify: bool = False,
+    device: Any = None,
+) -> Any:
+    """The tree in a file, a shard index or a folder of any supported format. See `Store.load`."""
+    loader = Loader(framework, device)
+    return native.load_file(path, {"mode": mode, "select": listed(select), "verify": bool(verify)}).unpack(loader)
+
+
+def open_file(path: PathLike, *, framework: Framework = None, mode: Mode = "private", verify: bool = False) -> Model:
+    """Opens a file, a shard index or a folder of any supported format."""
+    text = os.fsdecode(path)
+    return Model(Origin(text and str(Path(text).absolute()), None, framework, mode, verify))
+
+
+def convert(
+    source: PathLike, destination: PathLike, *, format: str | None = None, select: Strings | None = None
+) -> list[str]:
+    """Writes a model in another format, and returns every path written. `select` picks files of a folder."""
+    return decoded(native.convert(source, destination, {"format": format, "select": listed(select)}))

@@ -1,0 +1,128 @@
+"""The rarer leaves, and dtypes, between Python and the native module, which imports this on first need.
+
+A function here refuses a value by raising TypeError with the cause; the native module adds the path.
+"""
+
+import sys
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from mstore._composite import Composite
+from mstore._native import native
+
+_TABLE: list[tuple[str, str, int]] = native.dtype_table()
+_CODES = {name: code for code, (name, _, _) in enumerate(_TABLE)}
+_TORCH_SPELLINGS = {"float4_e2m1fn": "float4_e2m1fn_x2"}
+_TORCH_CODES = {"torch." + _TORCH_SPELLINGS.get(name, name): code for name, code in _CODES.items()}
+
+
+def dtype_code(dtype: Any) -> int | None:
+    """None for a torch dtype that no dense tensor has."""
+    if not isinstance(dtype, np.dtype):
+        return _TORCH_CODES.get(str(dtype))
+    code = _CODES.get(dtype.name)
+    if code is None or dtype.fields is not None:
+        raise TypeError(f"its dtype, {dtype}, is not a number type that mstore holds")
+    if _TABLE[code][2] < 8:
+        raise TypeError(f"NumPy gives each {dtype} a byte, and mstore holds it only packed; save .view('uint8')")
+    return code
+
+
+def _is_numpys_own(name: str) -> bool:
+    return not name.startswith(("bfloat", "float8", "float6_", "float4"))
+
+
+def _numpy_dtype(code: int) -> np.dtype[Any]:
+    name, _, bits = _TABLE[code]
+    if _is_numpys_own(name):
+        return np.dtype(name)
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, name) if bits >= 8 and hasattr(ml_dtypes, name) else np.uint8)
+
+
+def _torch_dtype(code: int) -> Any:
+    import torch
+
+    name = _TABLE[code][0]
+    return getattr(torch, _TORCH_SPELLINGS.get(name, name), None)
+
+
+@cache
+def carrier(code: int, for_torch: bool) -> tuple[np.dtype[Any], Callable[[Any], Any] | None]:
+    """The NumPy dtype for a tensor's memory, and what makes a torch tensor of such an array."""
+    if not for_torch:
+        return _numpy_dtype(code), None
+    import torch
+
+    name, _, bits = _TABLE[code]
+    if _is_numpys_own(name):
+        return np.dtype(name), torch.from_numpy
+    raw, dtype = np.dtype(np.int16 if bits == 16 else np.uint8), _torch_dtype(code)
+    return raw, torch.from_numpy if dtype is None else lambda array: torch.from_numpy(array).view(dtype)
+
+
+def lower(value: Any) -> tuple[Any, ...]:
+    """Describes a value as one of the tuples that `Encoder::lowered` reads."""
+    if isinstance(value, Composite):
+        if not isinstance(value.kind, str):
+            raise TypeError("a composite's kind must be a str")
+        return "composite", value.kind, dict(value.parts), dict(value.attrs)
+    if isinstance(value, np.ndarray):
+        if hasattr(value, "mask"):
+            raise TypeError("a masked array would lose its mask; save .data and .mask")
+        return "value", np.asarray(value)
+    if isinstance(value, np.str_ | np.bytes_):
+        return "value", value.item()
+    if isinstance(value, np.generic):
+        return "scalar", dtype_code(value.dtype), np.asarray(value).tobytes()
+    if isinstance(value, np.dtype):
+        if not value.isnative:
+            raise TypeError(f"the dtype {value} has a foreign byte order")
+        return "dtype", dtype_code(value), False
+    if isinstance(value, Mapping):
+        return "value", dict(value)
+    if (torch := sys.modules.get("torch")) is not None:
+        if isinstance(value, torch.dtype) and dtype_code(value) is not None:
+            return "dtype", dtype_code(value), True
+        if isinstance(value, torch.Tensor | torch.dtype | torch.qscheme):
+            from mstore import _torch_leaves
+
+            return _torch_leaves.lower(value, dtype_code)
+    kind = type(value)
+    advice = "save its .state_dict()" if hasattr(value, "state_dict") else "convert it to tensors or plain values"
+    raise TypeError(f"mstore never pickles, and does not hold a {kind.__module__}.{kind.__qualname__}; {advice}")
+
+
+def integer_bytes(value: int) -> bytes:
+    return value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)
+
+
+def integer_from(data: bytes) -> int:
+    return int.from_bytes(data, "little", signed=True)
+
+
+def scalar_from(code: int, data: bytes) -> Any:
+    return np.frombuffer(data, _numpy_dtype(code))[0]
+
+
+def dtype_from(code: int, for_torch: bool) -> Any:
+    return (_torch_dtype(code) if for_torch else None) or _numpy_dtype(code)
+
+
+def parameter_from(tensor: Any, requires_grad: bool) -> Any:
+    import torch
+
+    return torch.nn.Parameter(tensor, requires_grad)
+
+
+def composite_from(kind: str, parts: dict[str, Any], attrs: dict[str, Any], for_torch: bool) -> Any:
+    composite = Composite(kind, parts, attrs)
+    if not (for_torch and kind.startswith("torch.")):
+        return composite
+    from mstore import _torch_leaves
+
+    return _torch_leaves.restore(composite)

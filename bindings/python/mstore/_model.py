@@ -1,0 +1,181 @@
+"""An open model."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mstore._errors import ArgumentError, ConflictError, NotFoundError
+from mstore._loader import Loader
+from mstore._native import Framework, Mode, Strings, listed, native
+from mstore._reports import Diff, Sizes, TensorInfo, TensorStats, VerifyReport, diff_report, tensor_info, verify_report
+from mstore._version import Version, version_from
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where and how a model was opened. `ref` is None for a file."""
+
+    path: str
+    ref: str | None
+    framework: Framework
+    mode: Mode
+    verify: bool
+
+    def open(self) -> Any:
+        options = {"mode": self.mode, "verify": bool(self.verify)}
+        if self.ref is None:
+            return native.open_file(self.path, options)
+        return native.StoreHandle(self.path).open(self.ref, options)
+
+
+class Model(Mapping[str, Any]):
+    """A read-only mapping from flat names to tensors, from `open_file` or `Store.open`.
+
+    It goes on showing the same bytes whatever happens to its path or store. Look-ups in one model give the
+    same memory; separate opens never do. Tensors outlive it. It is thread-safe, and pickles as a reference.
+    """
+
+    def __init__(self, origin: Origin) -> None:
+        self._origin = origin
+        self._state: tuple[Any, Loader] | None = None
+        loader = Loader(origin.framework)
+        self._state = (origin.open(), loader)
+        fields = self._handle.version()
+        self._version = None if fields is None else version_from(fields, origin.path)
+
+    def _open_state(self) -> tuple[Any, Loader]:
+        if (state := self._state) is None:
+            raise ArgumentError(f"{self._name!r} has been closed")
+        return state
+
+    @property
+    def _handle(self) -> Any:
+        return self._open_state()[0]
+
+    @property
+    def _name(self) -> str:
+        return self._origin.path if self._version is None else self._version.ref
+
+    @property
+    def id(self) -> str:
+        """Names the content. For a foreign file, the first use reads every byte."""
+        return str(self._handle.id())
+
+    @property
+    def format(self) -> str:
+        return str(self._handle.format())
+
+    @property
+    def version(self) -> Version | None:
+        """None for a file."""
+        if self._version is not None and self._state is not None and "metadata" not in vars(self._version):
+            vars(self._version)["metadata"] = self.metadata
+        return self._version
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return dict(self._handle.metadata())
+
+    @property
+    def files(self) -> Mapping[str, bytes]:
+        """The attached files, each read when it is asked for."""
+        return _Files(self._handle)
+
+    def __getitem__(self, name: str) -> Any:
+        handle, loader = self._open_state()
+        if not isinstance(name, str):
+            raise NotFoundError(f"{self._name!r} has no tensor {name!r}; flat names are strings")
+        return handle.get(name).unpack(loader)
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and self._handle.contains(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._handle.names())
+
+    def __len__(self) -> int:
+        return int(self._handle.count())
+
+    def tree(self, select: Strings | None = None) -> Any:
+        """The tree as it was saved, or the part of it whose flat names match the globs."""
+        handle, loader = self._open_state()
+        return handle.tree(listed(select)).unpack(loader)
+
+    def info(self, name: str) -> TensorInfo:
+        return tensor_info(self._handle.info(name))
+
+    def locate(self, name: str) -> tuple[str, int, int] | None:
+        """(path, offset, length) of a contiguous tensor that lies in one run. It holds until the next gc."""
+        found = self._handle.locate(name)
+        return None if found is None else (os.fsdecode(found[0]), found[1], found[2])
+
+    def stats(self, name: str) -> TensorStats:
+        return TensorStats(**self._handle.stats(name))
+
+    def sizes(self) -> Sizes:
+        return Sizes(**self._handle.sizes())
+
+    def verify(self) -> VerifyReport:
+        """Hashes the stored bytes; writes to tensors do not count."""
+        return verify_report(self._handle.verify())
+
+    def diff(self, other: "Model", *, sizes: bool = False) -> Diff:
+        return diff_report(self._handle.diff(other._handle, bool(sizes)))
+
+    def prefetch(self) -> None:
+        """Brings the model into memory now."""
+        self._handle.prefetch()
+
+    def evict(self) -> None:
+        """Gives back the pages that can be read again. Written pages stay."""
+        self._handle.evict()
+
+    def close(self) -> None:
+        self._state = None
+
+    def __enter__(self) -> "Model":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    # A Mapping would compare every tensor.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        return f"<mstore.Model {self._name!r}, {'closed' if self._state is None else f'{len(self)} tensors'}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self._origin, self.id, self._version)
+
+
+def _reopen(origin: Origin, model_id: str, version: Version | None) -> Model:
+    ref = None if version is None else f"{version.name}@{model_id}"
+    model = Model(Origin(origin.path, ref, origin.framework, origin.mode, origin.verify))
+    if model.id != model_id:
+        raise ConflictError(f"{origin.path!r} has been replaced since it was pickled; keep versions in a store")
+    model._version = version
+    return model
+
+
+class _Files(Mapping[str, bytes]):
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+        self._names: list[str] = handle.file_names()
+
+    def __getitem__(self, name: str) -> bytes:
+        return bytes(self._handle.file(name))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __repr__(self) -> str:
+        return f"<attached files {self._names}>"

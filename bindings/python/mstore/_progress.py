@@ -1,0 +1,34 @@
+"""Progress reports from long calls."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+
+class Progress(NamedTuple):
+    activity: str
+    done: int
+    #: In bytes; 0 when unknown.
+    total: int
+
+
+_callback: ContextVar[Callable[[Progress], object] | None] = ContextVar("mstore_progress", default=None)
+
+
+@contextmanager
+def progress(callback: Callable[[Progress], object]) -> Iterator[None]:
+    """Calls `callback` about twenty times a second during this thread's long calls.
+
+    If it raises, the call stops and cleans up. It must not use the store that is being written.
+    """
+    token = _callback.set(callback)
+    try:
+        yield
+    finally:
+        _callback.reset(token)
+
+
+def report(activity: str, done: int, total: int) -> None:
+    if (callback := _callback.get()) is not None:
+        callback(Progress(activity, done, total))

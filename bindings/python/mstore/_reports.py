@@ -1,0 +1,144 @@
+"""What calls report."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    #: NumPy's spelling of the real type, even where the tensor loads as raw bits.
+    dtype: str
+    shape: tuple[int, ...]
+    #: In elements.
+    strides: tuple[int, ...]
+    nbytes: int
+    #: Tensors with one storage number lie in one buffer, this one `offset` bytes into it.
+    storage: int
+    offset: int
+    #: The first name of this tensor, if this is a later one.
+    tied_to: str | None
+    compacted: bool
+    framework: str
+    parameter: bool
+    requires_grad: bool
+
+
+@dataclass(frozen=True)
+class TensorStats:
+    """Of the finite values; of magnitudes, for complex ones."""
+
+    min: float
+    max: float
+    mean: float
+    nans: int
+    infinities: int
+    histogram: list[int]
+
+
+@dataclass(frozen=True)
+class Sizes:
+    logical_bytes: int
+    stored_bytes: int
+    saved_by_ties: int
+    saved_by_views: int
+    saved_by_equal_chunks: int
+    saved_by_zeros: int
+
+
+@dataclass(frozen=True)
+class Damage:
+    #: The tensor or attached file; empty when the fault is in the store's own records.
+    tensor: str
+    #: Every version that it touches, as NAME:vN.
+    versions: list[str]
+    cause: str
+
+
+@dataclass(frozen=True)
+class VerifyReport:
+    ok: bool
+    damaged: list[Damage]
+    checked_bytes: int
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+@dataclass(frozen=True)
+class NameChanges:
+    added: list[str]
+    removed: list[str]
+    changed: list[str]
+
+
+@dataclass(frozen=True)
+class ChangeSize:
+    name: str
+    changed_elements: int
+    elements: int
+    max_abs: float
+    #: The L2 norm of the difference over that of the first tensor.
+    relative: float
+
+
+@dataclass(frozen=True)
+class Diff(NameChanges):
+    """`added`, `removed` and `changed` are tensors; `values` has the tree's other leaves."""
+
+    values: NameChanges
+    metadata: NameChanges
+    files: NameChanges
+    sizes: list[ChangeSize]
+    #: The ids are equal. Models can also differ in order, ties or layout alone.
+    identical: bool
+
+
+@dataclass(frozen=True)
+class NameUsage:
+    name: str
+    versions: int
+    logical_bytes: int
+    #: Chunks that no other name uses.
+    exclusive_bytes: int
+    #: What removing the name would add to the bytes that the next gc frees.
+    freeable_bytes: int
+
+
+@dataclass(frozen=True)
+class Usage:
+    #: What every version would take as a file of its own, with nothing shared.
+    logical_bytes: int
+    #: Chunks in the arena, dead ones included.
+    stored_bytes: int
+    dead_bytes: int
+    #: Every file of the store.
+    disk_bytes: int
+    names: list[NameUsage]
+
+
+@dataclass(frozen=True)
+class GcReport:
+    freed_bytes: int
+    #: Left behind, in segments that are mostly alive.
+    dead_bytes: int
+    removed_segments: int
+    repacked_segments: int
+    healed_chunks: int
+
+
+def tensor_info(fields: dict[str, Any]) -> TensorInfo:
+    return TensorInfo(**fields | {"shape": tuple(fields["shape"]), "strides": tuple(fields["strides"])})
+
+
+def verify_report(fields: dict[str, Any]) -> VerifyReport:
+    return VerifyReport(**fields | {"damaged": [Damage(**damage) for damage in fields["damaged"]]})
+
+
+def diff_report(fields: dict[str, Any]) -> Diff:
+    parts: dict[str, Any] = {name: NameChanges(**fields[name]) for name in ("values", "metadata", "files")}
+    return Diff(**fields | parts | {"sizes": [ChangeSize(**size) for size in fields["sizes"]]})
+
+
+def usage_report(fields: dict[str, Any]) -> Usage:
+    return Usage(**fields | {"names": [NameUsage(**name) for name in fields["names"]]})

@@ -1,0 +1,214 @@
+"""A store of named, versioned models."""
+
+import operator
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, TypeAlias
+
+from mstore._errors import ArgumentError
+from mstore._files import attached
+from mstore._loader import Loader
+from mstore._model import Model, Origin
+from mstore._native import Framework, Mode, PathLike, Strings, decoded, listed, native
+from mstore._reports import Diff, GcReport, Usage, VerifyReport, diff_report, usage_report, verify_report
+from mstore._version import Ref, Version, identity, ref_text, version_from
+
+Expect: TypeAlias = Version | Literal[False] | None
+
+
+def _commit_options(files: Mapping[str, bytes] | None, tags: Strings, expect: Expect) -> dict[str, Any]:
+    expected = identity(expect) if isinstance(expect, Version) else expect
+    return {"files": attached(files), "tags": listed(tags), "expect": expected}
+
+
+class Writer:
+    """Saves a model one tensor at a time. Leaving its `with` block commits, unless by an exception."""
+
+    def __init__(self, handle: Any, store: str) -> None:
+        self._handle = handle
+        self._store = store
+        self._version: Version | None = None
+        self._aborted = False
+
+    @property
+    def version(self) -> Version:
+        if self._version is None:
+            raise ArgumentError("the writer has not committed")
+        return self._version
+
+    def add(self, name: str, tensor: Any) -> None:
+        """Consumes the bytes before it returns. Separate calls never tie."""
+        self._handle.add(name, tensor)
+
+    def commit(self) -> Version:
+        self._version = version_from(self._handle.commit(), self._store, with_metadata=True)
+        return self._version
+
+    def abort(self) -> None:
+        self._aborted = True
+        self._handle.abort()
+
+    def __enter__(self) -> "Writer":
+        return self
+
+    def __exit__(self, kind: object, *exception: object) -> None:
+        if kind is not None:
+            self.abort()
+        elif self._version is None and not self._aborted:
+            self.commit()
+
+
+class Store:
+    """A directory of named, versioned models that share their bytes. The first save creates it.
+
+    Any number of threads and processes may use one store. A ref is NAME, NAME:TAG, NAME:vN,
+    NAME@ID-PREFIX or a `Version`. `expect` is the version that must still be the newest, or False
+    if the name must not exist.
+    """
+
+    def __init__(self, path: "PathLike | None" = None) -> None:
+        self._handle = native.StoreHandle() if path is None else native.StoreHandle(path)
+        self._path = os.fsdecode(self._handle.path())
+
+    @property
+    def path(self) -> str:
+        return self._path
+
+    def __repr__(self) -> str:
+        return f"mstore.Store({self._path!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self._path,)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Store) and other._path == self._path
+
+    def __hash__(self) -> int:
+        return hash(self._path)
+
+    def _kept(self, fields: dict[str, Any]) -> Version:
+        return version_from(fields, self._path, with_metadata=True)
+
+    def save(
+        self,
+        name: str,
+        tree: Any,
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        files: Mapping[str, bytes] | None = None,
+        tags: Strings = (),
+        expect: Expect = None,
+    ) -> Version:
+        """Commits a tree, durably, writing only the chunks that the store lacks."""
+        return self._kept(self._handle.save(name, tree, metadata, _commit_options(files, tags, expect)))
+
+    def writer(
+        self,
+        name: str,
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        files: Mapping[str, bytes] | None = None,
+        tags: Strings = (),
+        expect: Expect = None,
+    ) -> Writer:
+        return Writer(self._handle.writer(name, metadata, _commit_options(files, tags, expect)), self._path)
+
+    def derive(
+        self,
+        base: Ref,
+        name: str | None = None,
+        *,
+        tensors: Mapping[str, Any] | None = None,
+        delete: Strings = (),
+        metadata: Mapping[str, Any] | None = None,
+        files: Mapping[str, bytes] | None = None,
+        tags: Strings = (),
+        expect: Expect = None,
+    ) -> Version:
+        """Commits `base` with some flat names replaced, added or deleted, leaving the rest unread.
+
+        `metadata` and `files` are merged. Names tied to a replaced one follow it, unless given too.
+        """
+        options = _commit_options(files, tags, expect) | {"name": name, "delete": listed(delete)}
+        return self._kept(self._handle.derive(ref_text(base), tensors, metadata, options))
+
+    def load(
+        self,
+        ref: Ref,
+        *,
+        framework: Framework = None,
+        mode: Mode = "private",
+        select: Strings | None = None,
+        verify: bool = False,
+        device: Any = None,
+    ) -> Any:
+        """The saved tree, with tensors that view the store's files.
+
+        `select` prunes it by globs on flat names. `verify` hashes what is selected first. `device` moves
+        each torch storage once, keeping ties.
+        """
+        loader = Loader(framework, device)
+        options = {"mode": mode, "select": listed(select), "verify": bool(verify)}
+        return self._handle.load(ref_text(ref), options).unpack(loader)
+
+    def open(self, ref: Ref, *, framework: Framework = None, mode: Mode = "private", verify: bool = False) -> Model:
+        if ref is None:
+            raise ArgumentError("a name must be a str, not NoneType")
+        return Model(Origin(self._path, ref_text(ref), framework, mode, verify))
+
+    def import_model(
+        self, source: PathLike, name: str, *, select: Strings | None = None, tags: Strings = (), expect: Expect = None
+    ) -> Version:
+        """Commits a file, a shard index or a folder. `select` picks files of a folder."""
+        options = _commit_options(None, tags, expect) | {"select": listed(select)}
+        return self._kept(self._handle.import_model(source, name, options))
+
+    def export_model(self, ref: Ref, destination: PathLike, *, format: str | None = None) -> list[str]:
+        """Returns every path written. What the format cannot hold is an error or a `LossWarning`."""
+        return decoded(self._handle.export_model(ref_text(ref), destination, {"format": format}))
+
+    def names(self) -> list[str]:
+        return list(self._handle.names())
+
+    def resolve(self, ref: Ref) -> Version:
+        return version_from(self._handle.resolve(ref_text(ref)), self._path)
+
+    def log(self, name: str) -> list[Version]:
+        """Newest first."""
+        return [version_from(fields, self._path) for fields in self._handle.log(name)]
+
+    def tag(self, ref: Ref, tag: str) -> Version:
+        """A tag names one version; tagging again moves it."""
+        return version_from(self._handle.tag(ref_text(ref), tag), self._path)
+
+    def untag(self, name: str, tag: str) -> None:
+        self._handle.untag(name, tag)
+
+    def remove(self, ref: Ref, *, all: bool = False) -> list[Version]:
+        """Returns what it removed. A bare name needs `all`. Only `gc` frees bytes."""
+        return [self._kept(fields) for fields in self._handle.remove(ref_text(ref), bool(all))]
+
+    def prune(self, name: str, *, keep: int) -> list[Version]:
+        """Keeps the `keep` newest versions and every tagged one, and returns the others."""
+        return [self._kept(fields) for fields in self._handle.prune(name, operator.index(keep))]
+
+    def gc(self, *, dry_run: bool = False, wait: float = 30.0) -> GcReport:
+        """Frees what no version uses, and heals what it can. It waits `wait` seconds for other writers."""
+        return GcReport(**self._handle.gc({"dry_run": bool(dry_run), "wait": wait}))
+
+    def verify(self, ref: Ref | None = None) -> VerifyReport:
+        """Hashes one version, or the whole store."""
+        return verify_report(self._handle.verify(None if ref is None else ref_text(ref)))
+
+    def diff(self, a: Ref, b: Ref, *, sizes: bool = False) -> Diff:
+        """`sizes` reads the changed tensors, to say how far each has moved."""
+        return diff_report(self._handle.diff(ref_text(a), ref_text(b), bool(sizes)))
+
+    def usage(self) -> Usage:
+        return usage_report(self._handle.usage())
+
+    def copy(self, refs: Ref | Iterable[Ref], destination: "Store | PathLike") -> list[Version]:
+        """Copies versions with their ids, names and tags, sending only missing chunks. It is idempotent."""
+        target = destination if isinstance(destination, Store) else Store(destination)
+        texts = [ref_text(ref) for ref in ([refs] if isinstance(refs, str | Version) else refs)]
+        return [version_from(fields, target._path) for fields in self._handle.copy(texts, target._handle)]

@@ -1,0 +1,121 @@
+"""torch values that are not dense tensors in main memory."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from mstore._composite import Composite
+from mstore._errors import FormatError
+
+_SPARSE_PARTS = {
+    "torch.sparse_coo": ("indices", "values"),
+    "torch.sparse_csr": ("crow_indices", "col_indices", "values"),
+    "torch.sparse_bsr": ("crow_indices", "col_indices", "values"),
+    "torch.sparse_csc": ("ccol_indices", "row_indices", "values"),
+    "torch.sparse_bsc": ("ccol_indices", "row_indices", "values"),
+}
+_QUANTIZED = (torch.qint8, torch.quint8, torch.qint32)
+
+
+def lower(value: Any, dtype_code: Callable[[Any], int | None]) -> tuple[Any, ...]:
+    """See `mstore._leaves.lower`."""
+    if not isinstance(value, torch.Tensor):
+        return "composite", "torch.constant", {}, {"name": str(value).removeprefix("torch.")}
+    if type(value) not in (torch.Tensor, torch.nn.Parameter):
+        raise TypeError(f"{type(value).__name__} is a tensor subclass; save a plain tensor of its values")
+    if value.is_meta:
+        raise TypeError("it is on the meta device, and has no values")
+    if str(value.layout) in _SPARSE_PARTS:
+        return _lower_sparse(value)
+    if value.dtype in _QUANTIZED:
+        return _lower_quantized(value)
+    code = dtype_code(value.dtype)
+    if value.is_cpu or value.is_nested or value.layout != torch.strided or code is None:
+        kind = "nested" if value.is_nested else value.layout
+        raise TypeError(f"mstore does not hold a {kind} tensor of {value.dtype}; convert it to a dense one")
+    return lower_remote(value, code)
+
+
+def lower_remote(tensor: Any, code: int) -> tuple[Any, ...]:
+    """A tensor on another device, which is fetched one chunk at a time."""
+    if tensor.is_cuda:
+        # The chunks are fetched by other threads, which are not on this thread's stream.
+        torch.cuda.current_stream(tensor.device).synchronize()
+    shape = tuple(tensor.shape)
+    if str(tensor.dtype).endswith("_x2"):
+        shape = (*shape[:-1], shape[-1] * 2)
+    values, size = tensor.detach(), tensor.element_size()
+
+    def read(offset: int, length: int) -> bytes:
+        part = _elements(values, offset // size, (offset + length) // size)
+        return bytes(part.resolve_conj().resolve_neg().contiguous().cpu().view(torch.uint8).numpy())
+
+    view = (tensor.device, tensor.data_ptr(), code, shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
+    parameter = isinstance(tensor, torch.nn.Parameter)
+    return "deferred", code, shape, read, repr(view), parameter, parameter and tensor.requires_grad
+
+
+def _elements(tensor: Any, start: int, stop: int) -> Any:
+    """A range of elements in C order, without making the whole tensor contiguous."""
+    if tensor.dim() <= 1 or tensor.is_contiguous():
+        return tensor.reshape(-1)[start:stop]
+    row = tensor[0].numel()
+    first, last = -(-start // row), stop // row
+    if first > last:
+        return _elements(tensor[last], start - last * row, stop - last * row)
+    pieces = [tensor[first:last].reshape(-1)]
+    if start < first * row:
+        pieces.insert(0, _elements(tensor[first - 1], start - (first - 1) * row, row))
+    if stop > last * row:
+        pieces.append(_elements(tensor[last], 0, stop - last * row))
+    return torch.cat(pieces)
+
+
+def _lower_sparse(tensor: Any) -> tuple[Any, ...]:
+    kind, plain = str(tensor.layout), tensor.detach()
+    attrs: dict[str, Any] = {"shape": list(tensor.shape)}
+    if isinstance(tensor, torch.nn.Parameter):
+        attrs["requires_grad"] = tensor.requires_grad
+    if tensor.layout == torch.sparse_coo:
+        parts = {"indices": plain._indices(), "values": plain._values()}
+        return "composite", kind, parts, attrs | {"coalesced": tensor.is_coalesced()}
+    return "composite", kind, {name: getattr(plain, name)() for name in _SPARSE_PARTS[kind]}, attrs
+
+
+def _lower_quantized(tensor: Any) -> tuple[Any, ...]:
+    parts = {"values": tensor.int_repr()}
+    if tensor.qscheme() == torch.per_tensor_affine:
+        return "composite", "torch.quantized", parts, {"scale": tensor.q_scale(), "zero_point": tensor.q_zero_point()}
+    parts |= {"scales": tensor.q_per_channel_scales(), "zero_points": tensor.q_per_channel_zero_points()}
+    return "composite", "torch.quantized", parts, {"axis": tensor.q_per_channel_axis()}
+
+
+def restore(composite: Composite) -> Any:
+    """The torch value that a composite stands for; one that `select` has cut stays a composite."""
+    try:
+        return _restore(composite)
+    except KeyError:
+        return composite
+    except (RuntimeError, TypeError, IndexError) as error:
+        raise FormatError(f"a {composite.kind} composite is malformed: {error}") from error
+
+
+def _restore(composite: Composite) -> Any:
+    kind, parts, attrs = composite.kind, composite.parts, composite.attrs
+    if kind == "torch.constant":
+        constant = vars(torch)[attrs["name"]]
+        return constant if isinstance(constant, torch.dtype | torch.qscheme) else composite
+    if kind == "torch.quantized":
+        if "axis" in attrs:
+            per_channel = (parts["scales"], parts["zero_points"], attrs["axis"])
+            return torch._make_per_channel_quantized_tensor(parts["values"], *per_channel)
+        return torch._make_per_tensor_quantized_tensor(parts["values"], attrs["scale"], attrs["zero_point"])
+    arrays = [parts[name] for name in _SPARSE_PARTS[kind]]
+    # Unchecked indices from a file would let torch write anywhere.
+    options: dict[str, Any] = {"size": attrs["shape"], "check_invariants": True}
+    if kind == "torch.sparse_coo":
+        sparse = torch.sparse_coo_tensor(*arrays, is_coalesced=attrs.get("coalesced"), **options)
+    else:
+        sparse = torch.sparse_compressed_tensor(*arrays, layout=getattr(torch, kind.removeprefix("torch.")), **options)
+    return torch.nn.Parameter(sparse, attrs["requires_grad"]) if "requires_grad" in attrs else sparse

@@ -1,0 +1,227 @@
+#include <algorithm>
+#include <array>
+
+#include "base/text.hpp"
+#include "host.hpp"
+#include "numpy.hpp"
+
+namespace mstore::host {
+namespace {
+
+Object text(std::string_view value) {
+  return Object(PyUnicode_DecodeUTF8(value.data(), static_cast<Py_ssize_t>(value.size()), "replace"));
+}
+
+Object bytes(std::string_view value) {
+  return Object(PyBytes_FromStringAndSize(value.data(), static_cast<Py_ssize_t>(value.size())));
+}
+
+Object boolean(bool value) {
+  return Object::borrow(value ? Py_True : Py_False);
+}
+
+Object code(DType dtype) {
+  return integer(static_cast<std::int64_t>(dtype));
+}
+
+Object tuple_of(const Dims& dims) {
+  Object tuple(PyTuple_New(static_cast<Py_ssize_t>(dims.size())));
+  for (std::size_t i = 0; i < dims.size(); ++i) PyTuple_SET_ITEM(tuple.get(), i, integer(dims[i]).release());
+  return tuple;
+}
+
+/// An object that keeps a buffer's memory alive.
+Object owner_of(const Buffer& buffer) {
+  auto held = std::make_unique<std::shared_ptr<const void>>(buffer.owner);
+  Object capsule(PyCapsule_New(held.get(), nullptr, [](PyObject* self) {
+    delete static_cast<std::shared_ptr<const void>*>(PyCapsule_GetPointer(self, nullptr));
+  }));
+  [[maybe_unused]] const auto* now_the_capsules = held.release();
+  return capsule;
+}
+
+/// A packed tensor's bytes: rows stay rows if they are whole bytes.
+TensorView packed_bytes(const TensorView& tensor) {
+  Dims shape = tensor.shape();
+  const std::int64_t row_bits = shape.back() * info(tensor.dtype()).bits;
+  shape.back() = row_bits / 8;
+  if (row_bits % 8 != 0) shape = {static_cast<std::int64_t>(tensor.nbytes())};
+  return {tensor.buffer(), tensor.offset(), DType::uint8, shape};
+}
+
+/// The collector would walk every new tensor again and again, and none of them is garbage.
+class CollectorPause {
+ public:
+  CollectorPause() : was_enabled_(PyGC_Disable() != 0) {}
+  CollectorPause(const CollectorPause&) = delete;
+  CollectorPause& operator=(const CollectorPause&) = delete;
+  ~CollectorPause() {
+    if (was_enabled_) PyGC_Enable();
+  }
+
+ private:
+  bool was_enabled_;
+};
+
+class Decoder {
+ public:
+  explicit Decoder(PyObject* loader) : loader_(loader) {
+    if (loader == nullptr) return;
+    framework_ = attribute(loader, "torch");
+    cache_ = attribute(loader, "cache");
+    moving_ = attribute(loader, "device") != Py_None;
+  }
+
+  Object decode(const Value& value) {
+    return std::visit([&](const auto& held) { return make(held); }, value.variant());
+  }
+
+ private:
+  /// How NumPy holds a dtype, for itself or on its way to torch.
+  struct Carrier {
+    Object numpy_dtype;
+    /// Makes the torch tensor from such an array.
+    Object to_torch;
+  };
+
+  static Object leaves(const char* name) { return imported("mstore._leaves", name); }
+  bool wants_torch(bool saved_as_torch) const {
+    return framework_.get() == nullptr || framework_ == Py_None ? saved_as_torch : framework_ == Py_True;
+  }
+
+  static Object make(std::monostate /*none*/) { return Object::borrow(Py_None); }
+  static Object make(bool value) { return boolean(value); }
+  static Object make(std::int64_t value) { return integer(value); }
+  static Object make(double value) { return Object(PyFloat_FromDouble(value)); }
+  static Object make(const std::string& value) { return text(value); }
+  static Object make(const Bytes& value) { return bytes(value.view()); }
+  static Object make(const BigInt& value) { return call(leaves("integer_from"), bytes(value.bytes)); }
+  static Object make(const Scalar& value) {
+    return call(leaves("scalar_from"), code(value.dtype),
+                bytes(text_of(std::span(value.bytes).first(info(value.dtype).size()))));
+  }
+  Object make(const DTypeValue& value) const {
+    return call(leaves("dtype_from"), code(value.dtype), boolean(value.torch && wants_torch(true)));
+  }
+
+  Object make(const List& value) {
+    Object list(PyList_New(0));
+    for (const Value& element : value.items) check(PyList_Append(list, decode(element)));
+    return list;
+  }
+  Object make(const Tuple& value) {
+    Object list(PyList_New(0));
+    for (const Value& element : value.items) check(PyList_Append(list, decode(element)));
+    return Object(PyList_AsTuple(list));
+  }
+  Object make(const Dict& value) {
+    Object dict(value.ordered || value.state_metadata ? PyODict_New() : PyDict_New());
+    for (const Member& member : value.members) {
+      check(PyObject_SetItem(dict, std::visit([](const auto& key) { return make(key); }, member.key),
+                             decode(member.value)));
+    }
+    if (value.state_metadata) check(PyObject_SetAttrString(dict, "_metadata", decode(*value.state_metadata)));
+    return dict;
+  }
+  Object make(const Composite& value) {
+    return call(leaves("composite_from"), text(value.kind), make(value.parts), make(value.attrs),
+                boolean(wants_torch(true)));
+  }
+
+  Object make(const TensorView& tensor) {
+    need_numpy();
+    const bool torch = wants_torch(tensor.traits().torch);
+    if (torch && !tensor.buffer().writable) {
+      throw UnsupportedError(
+          "torch crashes on writing to read-only memory; use mode='private', or framework='numpy'");
+    }
+    if (!tensor.buffer().shared || tensor.size() == 0) return fresh(tensor, torch);
+    // Tied names give one object, in one call or in several.
+    const TensorTraits traits = torch ? tensor.traits() : TensorTraits();
+    const Object key(Py_BuildValue(
+        "(nOOOiii)", reinterpret_cast<Py_ssize_t>(tensor.data()), code(tensor.dtype()).get(),
+        tuple_of(tensor.shape()).get(), tuple_of(tensor.strides()).get(), static_cast<int>(torch),
+        static_cast<int>(traits.parameter), static_cast<int>(traits.requires_grad)));
+    return cached(key, [&] { return fresh(tensor, torch); });
+  }
+
+  template <typename Make>
+  Object cached(PyObject* key, Make&& create) {
+    if (PyObject* known = PyDict_GetItem(cache_, key)) return Object::borrow(known);
+    // Another thread may get in first while this one is in Python code.
+    const Object created = create();
+    return Object(Py_XNewRef(PyDict_SetDefault(cache_, key, created)));
+  }
+
+  const Carrier& carrier(DType dtype, bool torch) {
+    Carrier& found = carriers_.at(2 * static_cast<std::size_t>(dtype) + (torch ? 1 : 0));
+    if (found.numpy_dtype.get() == nullptr) {
+      const Object pair = call(leaves("carrier"), code(dtype), boolean(torch));
+      found = {Object::borrow(item(pair, 0)), Object::borrow(item(pair, 1))};
+    }
+    return found;
+  }
+
+  static Object array(const TensorView& tensor, PyObject* dtype, Object base) {
+    std::array<npy_intp, limits::rank> strides;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+    const std::int64_t size = info(tensor.dtype()).size();
+    for (std::size_t i = 0; i < tensor.rank(); ++i)
+      strides[i] = tensor.shape()[i] > 1 || tensor.strides()[i] >> 48 == 0 ? tensor.strides()[i] * size : 0;
+    Object made(PyArray_NewFromDescr(&PyArray_Type, reinterpret_cast<PyArray_Descr*>(Py_NewRef(dtype)),
+                                     static_cast<int>(tensor.rank()), tensor.shape().data(), strides.data(),
+                                     const_cast<std::byte*>(tensor.data()),
+                                     tensor.buffer().writable ? NPY_ARRAY_WRITEABLE : 0, nullptr));
+    check(PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(made.get()), base.release()));
+    return made;
+  }
+
+  /// The whole of a shared storage, as the one base of all its views.
+  Object storage_array(const Buffer& buffer) {
+    return cached(integer(reinterpret_cast<std::int64_t>(buffer.data)), [&] {
+      const TensorView whole(buffer, 0, DType::uint8, {static_cast<std::int64_t>(buffer.size)});
+      return array(whole, carrier(DType::uint8, false).numpy_dtype, owner_of(buffer));
+    });
+  }
+
+  Object fresh(const TensorView& tensor, bool torch) {
+    const Carrier& how = carrier(tensor.dtype(), torch);
+    std::optional<TensorView> adapted;
+    if (info(tensor.dtype()).packed()) adapted = packed_bytes(tensor);
+    if (torch && std::ranges::any_of(tensor.strides(), [](std::int64_t stride) { return stride < 0; }))
+      adapted = tensor.clone();
+    const TensorView& view = adapted ? *adapted : tensor;
+    const Buffer& buffer = view.buffer();
+    if (!torch) return array(view, how.numpy_dtype, buffer.shared ? storage_array(buffer) : owner_of(buffer));
+
+    // torch tells storages apart by address, so one owner serves a whole mapping.
+    if (last_owner_.get() == nullptr || last_owned_ != buffer.owner) {
+      last_owner_ = owner_of(buffer);
+      last_owned_ = buffer.owner;
+    }
+    Object made(PyObject_CallOneArg(how.to_torch, array(view, how.numpy_dtype, Object::borrow(last_owner_))));
+    if (buffer.shared || moving_) {
+      const Object storage = buffer.shared ? storage_array(buffer) : Object::borrow(Py_None);
+      made =
+          call(attribute(loader_, "place"), made, storage, integer(static_cast<std::int64_t>(view.offset())));
+    }
+    if (!tensor.traits().parameter) return made;
+    return call(leaves("parameter_from"), made, boolean(tensor.traits().requires_grad));
+  }
+
+  PyObject* loader_;
+  Object framework_;
+  Object cache_;
+  bool moving_ = false;
+  std::vector<Carrier> carriers_ = std::vector<Carrier>(loader_ != nullptr ? 2 * dtypes().size() : 0);
+  Object last_owner_;
+  std::shared_ptr<const void> last_owned_;
+};
+
+}  // namespace
+
+PyObject* from_value(const Value& value, PyObject* loader) {
+  const CollectorPause pause;
+  return Decoder(loader).decode(value).release();
+}
+
+}  // namespace mstore::host

@@ -1,0 +1,253 @@
+#include "facade.hpp"
+
+#include "api/plain.hpp"
+#include "options.hpp"
+
+namespace mstore::facade {
+namespace {
+
+Value plain_paths(const std::vector<std::filesystem::path>& paths) {
+  List list;
+  for (const std::filesystem::path& path : paths) list.items.emplace_back(Bytes(path.string()));
+  return list;
+}
+
+}  // namespace
+
+std::string ModelHandle::id() const {
+  return model.id();
+}
+
+std::string ModelHandle::format() const {
+  return model.format();
+}
+
+Value ModelHandle::version() const {
+  return plain(model.version());
+}
+
+Value ModelHandle::metadata() const {
+  return model.metadata();
+}
+
+Value ModelHandle::file_names() const {
+  return plain(model.file_names());
+}
+
+Value ModelHandle::file(const std::string& name) const {
+  return model.file(name);
+}
+
+Value ModelHandle::count() const {
+  return model.size();
+}
+
+Value ModelHandle::names() const {
+  return plain(model.names());
+}
+
+Value ModelHandle::contains(const std::string& name) const {
+  return model.contains(name);
+}
+
+Tree* ModelHandle::get(const std::string& name) const {
+  return new Tree{model.get(name)};
+}
+
+Tree* ModelHandle::tree(const Value& select) const {
+  return new Tree{model.tree(Options::globs(select))};
+}
+
+Value ModelHandle::info(const std::string& name) const {
+  return plain(model.info(name));
+}
+
+Value ModelHandle::locate(const std::string& name) const {
+  const std::optional<FileRange> range = model.locate(name);
+  return range ? Value(Tuple{{Bytes(range->path), range->offset, range->length}}) : Value();
+}
+
+Value ModelHandle::stats(const std::string& name) const {
+  return plain(model.stats(name));
+}
+
+Value ModelHandle::sizes() const {
+  return plain(model.sizes());
+}
+
+Value ModelHandle::verify() const {
+  return plain(model.verify());
+}
+
+Value ModelHandle::diff(const ModelHandle& other, bool sizes) const {
+  return plain(mstore::diff(model, other.model, sizes));
+}
+
+void ModelHandle::prefetch() const {
+  model.prefetch();
+}
+
+void ModelHandle::evict() const {
+  model.evict();
+}
+
+void WriterHandle::add(const std::string& name, const Value& value) {
+  writer_.add(name, value);
+}
+
+Value WriterHandle::commit() {
+  return plain(writer_.commit());
+}
+
+void WriterHandle::abort() {
+  writer_.abort();
+}
+
+StoreHandle::StoreHandle() = default;
+
+StoreHandle::StoreHandle(const Path& path) : store_(path.bytes) {}
+
+Value StoreHandle::path() const {
+  return Bytes(store_.path().string());
+}
+
+Value StoreHandle::save(const std::string& name, const Value& tree, const Value& metadata,
+                        const Value& options) const {
+  return plain(
+      store_.save(name, tree, Options(options).attachments(metadata), Options(options).for_committing()));
+}
+
+WriterHandle* StoreHandle::writer(const std::string& name, const Value& metadata,
+                                  const Value& options) const {
+  return new WriterHandle(
+      store_.writer(name, Options(options).attachments(metadata), Options(options).for_committing()));
+}
+
+Value StoreHandle::derive(const std::string& base, const Value& tensors, const Value& metadata,
+                          const Value& options) const {
+  const Options given(options);
+  const Changes changes{tensors.is_none() ? Dict() : Options::typed<Dict>(tensors, "tensors", "a dict"),
+                        Options::strings(given["delete"], "delete"), given.attachments(metadata)};
+  return plain(store_.derive(base, given.string("name"), changes, given.for_committing()));
+}
+
+Value StoreHandle::import_model(const Path& source, const std::string& name, const Value& options) const {
+  return plain(
+      store_.import_model(source.bytes, name, Options(options).select(), Options(options).for_committing()));
+}
+
+ModelHandle* StoreHandle::open(const std::string& ref, const Value& options) const {
+  return new ModelHandle(store_.open(ref, Options(options).for_opening()));
+}
+
+Tree* StoreHandle::load(const std::string& ref, const Value& options) const {
+  return new Tree{store_.load(ref, Options(options).for_opening(), Options(options).select())};
+}
+
+Value StoreHandle::export_model(const std::string& ref, const Path& destination, const Value& options) const {
+  return plain_paths(
+      store_.export_model(ref, destination.bytes, Options(options).string("format").value_or("")));
+}
+
+Value StoreHandle::names() const {
+  return plain(store_.names());
+}
+
+Value StoreHandle::resolve(const std::string& ref) const {
+  return plain(store_.resolve(ref));
+}
+
+Value StoreHandle::log(const std::string& name) const {
+  return plain(store_.log(name));
+}
+
+Value StoreHandle::metadata(const Value& version) const {
+  return store_.metadata(Options::version(version));
+}
+
+Value StoreHandle::tag(const std::string& ref, const std::string& tag) const {
+  return plain(store_.tag(ref, tag));
+}
+
+void StoreHandle::untag(const std::string& name, const std::string& tag) const {
+  store_.untag(name, tag);
+}
+
+Value StoreHandle::remove(const std::string& ref, bool all) const {
+  return plain(store_.remove(ref, all));
+}
+
+Value StoreHandle::prune(const std::string& name, const Value& keep) const {
+  const std::int64_t count = Options::typed<std::int64_t>(keep, "keep", "a whole number");
+  if (count < 0) throw ArgumentError("'keep' must not be negative");
+  return plain(store_.prune(name, static_cast<std::size_t>(count)));
+}
+
+Value StoreHandle::gc(const Value& options) const {
+  const Options given(options);
+  GcOptions chosen{given.flag("dry_run")};
+  if (const Value& wait = given["wait"]; !wait.is_none()) {
+    const auto* whole = wait.get_if<std::int64_t>();
+    const double seconds =
+        whole != nullptr ? static_cast<double>(*whole) : Options::typed<double>(wait, "wait", "seconds");
+    if (!(seconds >= 0)) throw ArgumentError("'wait' must not be negative");
+    chosen.wait = std::chrono::milliseconds(static_cast<std::int64_t>(std::min(seconds, 1e9) * 1000));
+  }
+  return plain(store_.gc(chosen));
+}
+
+Value StoreHandle::verify(const Value& ref) const {
+  return plain(ref.is_none() ? store_.verify()
+                             : store_.verify(Options::typed<std::string>(ref, "ref", "text")));
+}
+
+Value StoreHandle::diff(const std::string& a, const std::string& b, bool sizes) const {
+  return plain(store_.diff(a, b, sizes));
+}
+
+Value StoreHandle::usage() const {
+  return plain(store_.usage());
+}
+
+Value StoreHandle::copy(const Value& refs, const StoreHandle& destination) const {
+  const std::vector<std::string> texts = Options::strings(refs, "refs");
+  return plain(store_.copy({texts.begin(), texts.end()}, destination.store_));
+}
+
+std::string library_version() {
+  return MSTORE_VERSION;
+}
+
+Value dtype_table() {
+  List table;
+  for (const DTypeInfo& type : dtypes()) {
+    table.items.emplace_back(
+        Tuple{{std::string(type.name), std::string(1, "buifc"[static_cast<int>(type.kind)]), type.bits}});
+  }
+  return table;
+}
+
+std::string save_file(const Value& tree, const Path& path, const Value& metadata, const Value& options) {
+  return mstore::save_file(tree, path.bytes, Options(options).attachments(metadata),
+                           Options(options).flag("durable", true));
+}
+
+ModelHandle* open_file(const Path& path, const Value& options) {
+  return new ModelHandle(mstore::open_file(path.bytes, Options(options).for_opening()));
+}
+
+Tree* load_file(const Path& path, const Value& options) {
+  return new Tree{mstore::load_file(path.bytes, Options(options).for_opening(), Options(options).select())};
+}
+
+Value convert(const Path& source, const Path& destination, const Value& options) {
+  const Options given(options);
+  return plain_paths(
+      mstore::convert(source.bytes, destination.bytes, given.string("format").value_or(""), given.select()));
+}
+
+Tree* to_float(const Value& tensor) {
+  return new Tree{Options::typed<TensorView>(tensor, "tensor", "a tensor").to_float()};
+}
+
+}  // namespace mstore::facade

@@ -1,0 +1,35 @@
+// The one interface for both languages. Each gives, in its language.i, a header that defines
+// `host::to_value`, `to_text`, `to_path`, `from_value` and `raise`, and says how a call is wrapped.
+%include "language.i"
+
+%define CONVERTED(TYPE, CONVERT)
+%typemap(in) const TYPE& (TYPE converted) {
+  if (!mstore::host::attempt([&] { converted = mstore::host::CONVERT($input); })) SWIG_fail;
+  $1 = &converted;
+}
+%typemap(typecheck, precedence=SWIG_TYPECHECK_STRING) const TYPE& "$1 = 1;"
+%enddef
+
+namespace std { class string; }
+namespace mstore { class Value; }
+namespace mstore { namespace facade { struct Path; } }
+%feature("novaluewrapper") mstore::Value;
+%feature("novaluewrapper") std::string;
+
+CONVERTED(mstore::Value, to_value)
+CONVERTED(std::string, to_text)
+CONVERTED(mstore::facade::Path, to_path)
+RETURNED(mstore::Value)
+RETURNED(std::string)
+
+%nodefaultctor mstore::facade::Tree;
+%newobject get;
+%newobject tree;
+%newobject writer;
+%newobject open;
+%newobject load;
+%newobject open_file;
+%newobject load_file;
+%newobject to_float;
+
+%include "facade.hpp"

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/text.hpp"
+#include "model/names.hpp"
+#include "mstore/mstore.hpp"
+
+namespace mstore::facade {
+
+/// Reads the options that a script passed, naming any that has the wrong type.
+class Options {
+ public:
+  explicit Options(const Value& options) : options_(options.as<Dict>()) {}
+
+  template <typename T>
+  static const T& typed(const Value& value, std::string_view name, std::string_view expected) {
+    if (const T* held = value.get_if<T>()) return *held;
+    throw ArgumentError(cat(quote(name), " must be ", expected, ", not ", value.type_name()));
+  }
+
+  /// One string stands for a list of one. Perl may hand over a name as a number.
+  static std::vector<std::string> strings(const Value& value, std::string_view name) {
+    if (value.is_none()) return {};
+    const std::vector<Value>* items = items_of(value);
+    if (items == nullptr) return {text(value, name)};
+    std::vector<std::string> all;
+    for (const Value& item : *items) all.push_back(text(item, name));
+    return all;
+  }
+
+  static Globs globs(const Value& value) {
+    Globs all = strings(value, "select");
+    if (all.empty() && !value.is_none())
+      throw ArgumentError("'select' is empty; leave it out to take everything");
+    return all;
+  }
+
+  const Value& operator[](const std::string& name) const {
+    static const Value none;
+    const Value* found = options_.find(name);
+    return found != nullptr ? *found : none;
+  }
+
+  bool flag(const std::string& name, bool otherwise = false) const {
+    return (*this)[name].is_none() ? otherwise : typed<bool>((*this)[name], name, "true or false");
+  }
+  std::optional<std::string> string(const std::string& name) const {
+    return (*this)[name].is_none() ? std::nullopt : std::optional(text((*this)[name], name));
+  }
+  Globs select() const { return globs((*this)["select"]); }
+
+  OpenOptions for_opening() const {
+    const std::string mode = string("mode").value_or("private");
+    if (mode != "private" && mode != "readonly" && mode != "copy") {
+      throw ArgumentError(cat("there is no mode ", quote(mode), "; choose 'private', 'readonly' or 'copy'"));
+    }
+    return {mode == "private" ? Mode::private_
+            : mode == "copy"  ? Mode::copy
+                              : Mode::readonly,
+            flag("verify")};
+  }
+
+  CommitOptions for_committing() const {
+    const Value& expect = (*this)["expect"];
+    CommitOptions options{strings((*this)["tags"], "tags"), {}};
+    if (expect == Value(false)) {
+      options.expect = Expect::absent();
+    } else if (!expect.is_none()) {
+      typed<Dict>(expect, "expect", "a Version, or false for a name that must not exist");
+      options.expect = version(expect);
+    }
+    return options;
+  }
+
+  Attachments attachments(const Value& metadata) const {
+    Attachments all;
+    if (!metadata.is_none()) all.metadata = typed<Dict>(metadata, "metadata", "a dict");
+    if ((*this)["files"].is_none()) return all;
+    for (const Member& file : typed<Dict>((*this)["files"], "files", "a dict of names to bytes").members) {
+      all.files[key_text(file.key)] = typed<Bytes>(file.value, key_text(file.key), "the file's bytes");
+    }
+    return all;
+  }
+
+  static Version version(const Value& fields) {
+    return {.name = text(fields["name"], "name"),
+            .number = static_cast<std::uint64_t>(fields["number"].as<std::int64_t>()),
+            .id = text(fields["id"], "id")};
+  }
+
+ private:
+  static std::string text(const Value& value, std::string_view name) {
+    if (const auto* number = value.get_if<std::int64_t>()) return cat(*number);
+    return typed<std::string>(value, name, "text");
+  }
+
+  const Dict& options_;
+};
+
+}  // namespace mstore::facade

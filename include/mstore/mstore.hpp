@@ -1,0 +1,15 @@
+#pragma once
+
+// The whole public API.
+
+#include "mstore/dtype.hpp"
+#include "mstore/error.hpp"
+#include "mstore/files.hpp"
+#include "mstore/limits.hpp"
+#include "mstore/model.hpp"
+#include "mstore/monitor.hpp"
+#include "mstore/reports.hpp"
+#include "mstore/store.hpp"
+#include "mstore/tensor.hpp"
+#include "mstore/value.hpp"
+#include "mstore/version.hpp"

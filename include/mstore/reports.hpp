@@ -1,0 +1,147 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "mstore/tensor.hpp"
+
+// Plain values that calls return.
+namespace mstore {
+
+struct TensorInfo {
+  std::string name;
+  DType dtype = DType::uint8;
+  Dims shape;
+  /// In elements.
+  Dims strides;
+  std::uint64_t nbytes = 0;
+  /// Storages are numbered by first use.
+  std::uint32_t storage = 0;
+  /// In bytes, from the start of the storage.
+  std::uint64_t offset = 0;
+  /// The first name of this tensor, if this is a later one.
+  std::optional<std::string> tied_to;
+  /// Other tensors lie in the same storage.
+  bool compacted = false;
+  TensorTraits traits;
+};
+
+/// Where a tensor's bytes lie, in C order.
+struct FileRange {
+  std::string path;
+  std::uint64_t offset = 0;
+  std::uint64_t length = 0;
+};
+
+struct TensorStats {
+  /// Of the finite values; of magnitudes for complex ones. NaN when there are none.
+  double min = 0;
+  double max = 0;
+  double mean = 0;
+  std::uint64_t nans = 0;
+  std::uint64_t infinities = 0;
+  /// Counts in equal steps from `min` to `max`.
+  std::vector<std::uint64_t> histogram;
+};
+
+/// What a model's bytes cost, and why that is less than their logical size.
+struct Sizes {
+  /// Every name's tensor, and the attached files.
+  std::uint64_t logical_bytes = 0;
+  /// Distinct chunks. For a foreign file, its storages.
+  std::uint64_t stored_bytes = 0;
+  std::uint64_t saved_by_ties = 0;
+  /// By overlapping and broadcast views.
+  std::uint64_t saved_by_views = 0;
+  std::uint64_t saved_by_equal_chunks = 0;
+  std::uint64_t saved_by_zeros = 0;
+};
+
+/// What a version has in common with the other names in its store.
+struct Sharing {
+  std::uint64_t shared_bytes = 0;
+  std::vector<std::string> names;
+  /// For each storage, the part of its bytes that another name also holds: 0 to 1.
+  std::vector<double> storages;
+};
+
+struct Damage {
+  /// The tensor or attached file; empty when the fault is in the store's own records.
+  std::string tensor;
+  /// Every version that it touches, as `NAME:vN`.
+  std::vector<std::string> versions;
+  std::string cause;
+};
+
+struct VerifyReport {
+  std::vector<Damage> damaged;
+  std::uint64_t checked_bytes = 0;
+
+  bool ok() const { return damaged.empty(); }
+};
+
+struct NameChanges {
+  std::vector<std::string> added;
+  std::vector<std::string> removed;
+  std::vector<std::string> changed;
+
+  bool empty() const { return added.empty() && removed.empty() && changed.empty(); }
+};
+
+struct ChangeSize {
+  std::string name;
+  std::uint64_t changed_elements = 0;
+  std::uint64_t elements = 0;
+  double max_abs = 0;
+  /// The L2 norm of the difference over that of the first tensor.
+  double relative = 0;
+};
+
+struct DiffReport {
+  NameChanges tensors;
+  /// Leaves of the tree that are not tensors, by flat name.
+  NameChanges values;
+  NameChanges metadata;
+  NameChanges files;
+  /// On request: one for each changed tensor that kept its shape.
+  std::vector<ChangeSize> sizes;
+  /// The ids are equal. Models can also differ in order, ties, layout or graph alone.
+  bool identical = false;
+};
+
+struct NameUsage {
+  std::string name;
+  std::uint64_t versions = 0;
+  std::uint64_t logical_bytes = 0;
+  /// Chunks that no other name uses.
+  std::uint64_t exclusive_bytes = 0;
+  /// The chunk bytes that removing the name would add to what the next gc frees.
+  std::uint64_t freeable_bytes = 0;
+};
+
+struct UsageReport {
+  /// What every version would take as a file of its own, with nothing shared.
+  std::uint64_t logical_bytes = 0;
+  /// Chunks in the arena, dead ones included.
+  std::uint64_t stored_bytes = 0;
+  /// Chunks that no version uses.
+  std::uint64_t dead_bytes = 0;
+  /// Every file of the store.
+  std::uint64_t disk_bytes = 0;
+  std::vector<NameUsage> names;
+};
+
+struct GcReport {
+  /// An estimate in a dry run.
+  std::uint64_t freed_bytes = 0;
+  /// Left in segments that are mostly alive, damaged, or could not be repacked on a full disk.
+  std::uint64_t dead_bytes = 0;
+  std::uint64_t removed_segments = 0;
+  std::uint64_t repacked_segments = 0;
+  /// Damaged chunks that were replaced by a sound copy.
+  std::uint64_t healed_chunks = 0;
+};
+
+}  // namespace mstore

@@ -1,0 +1,135 @@
+#pragma once
+
+#include <chrono>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "mstore/model.hpp"
+
+namespace mstore {
+
+/// What must be the name's newest version for a commit to go ahead; otherwise it throws `ConflictError`.
+struct Expect {
+  /// Anything will do.
+  Expect() = default;
+  Expect(const Version& version) : number(version.number), id(version.id) {}
+  /// The name must have no version.
+  static Expect absent() { return Version{}; }
+
+  std::optional<std::uint64_t> number;
+  std::string id;
+};
+
+struct CommitOptions {
+  std::vector<std::string> tags;
+  Expect expect;
+};
+
+/// What `derive` changes.
+struct Changes {
+  /// By flat name. A known name is replaced, and the names tied to it follow unless they are given too.
+  /// A new name joins the deepest dict that its path leads to.
+  Dict tensors;
+  /// Flat names of leaves or subtrees.
+  std::vector<std::string> remove;
+  /// Merged into the base's, key by key.
+  Attachments attachments;
+};
+
+struct GcOptions {
+  bool dry_run = false;
+  /// How long to wait for other writers before throwing `ConflictError`.
+  std::chrono::milliseconds wait{30000};
+};
+
+/// Saves a model one tensor at a time. Destroying it before `commit` leaves the store as it was.
+/// Calls are thread-safe. It holds off `gc` while it is open, and is of no use in a forked child.
+class MSTORE_API Writer {
+ public:
+  Writer(Writer&&) noexcept;
+  Writer& operator=(Writer&&) noexcept;
+  ~Writer();
+
+  /// Consumes the bytes before it returns. Separate calls never tie, since freed addresses get reused.
+  /// A refused value leaves the writer usable; a failed write closes it.
+  void add(const std::string& name, const Value& value);
+  Version commit();
+  void abort();
+
+ private:
+  friend class Store;
+  struct State;
+  explicit Writer(std::unique_ptr<State> state);
+
+  std::unique_ptr<State> state_;
+};
+
+/// A directory of named, versioned models that share their bytes.
+///
+/// The object holds only a path, and any number of threads and processes may use one store at once.
+/// Every change is atomic, and durable once it returns. Reading takes no lock and needs no write access.
+class MSTORE_API Store {
+ public:
+  /// `$MSTORE_DIR`, or else `mstore` under `$XDG_DATA_HOME`.
+  Store();
+  /// Touches nothing: the first save creates the store.
+  explicit Store(const std::filesystem::path& path);
+
+  /// Absolute.
+  const std::filesystem::path& path() const { return path_; }
+
+  Version save(const std::string& name, const Value& tree, const Attachments& attachments = {},
+               const CommitOptions& options = {}) const;
+  Writer writer(const std::string& name, const Attachments& attachments = {},
+                const CommitOptions& options = {}) const;
+  /// Commits `base` with `changes`, under `name` or else its own, without touching unchanged storages.
+  /// From a bare name onto itself, it expects that no other commit comes between.
+  Version derive(const Ref& base, const std::optional<std::string>& name, const Changes& changes,
+                 const CommitOptions& options = {}) const;
+  /// From a file, a shard index or a folder. `select` picks files of a folder.
+  Version import_model(const std::filesystem::path& source, const std::string& name, const Globs& select = {},
+                       const CommitOptions& options = {}) const;
+
+  Model open(const Ref& ref, const OpenOptions& options = {}) const;
+  /// `open` and `Model::tree` in one call. `verify` reads only what is selected.
+  Value load(const Ref& ref, const OpenOptions& options = {}, const Globs& select = {}) const;
+  /// As `mstore::export_model`.
+  std::vector<std::filesystem::path> export_model(const Ref& ref, const std::filesystem::path& destination,
+                                                  const std::string& format = "") const;
+
+  /// Sorted. Empty if the store does not exist yet.
+  std::vector<std::string> names() const;
+  Version resolve(const Ref& ref) const;
+  /// Newest first.
+  std::vector<Version> log(const std::string& name) const;
+  /// Works for a removed version too, until the next gc.
+  Dict metadata(const Version& version) const;
+
+  /// A tag names one version of a name; tagging again moves it.
+  Version tag(const Ref& ref, const std::string& tag) const;
+  void untag(const std::string& name, const std::string& tag) const;
+  /// Returns what it removed. A bare name needs `all`. Only `gc` frees bytes.
+  std::vector<Version> remove(const Ref& ref, bool all = false) const;
+  /// Keeps the `keep` newest versions and every tagged one, and returns the others, newest first.
+  std::vector<Version> prune(const std::string& name, std::size_t keep) const;
+  /// Frees what no version uses, and heals damaged chunks that have a sound copy. Readers are undisturbed.
+  /// Throws `ConflictError` if this process has a `Writer` open on the store.
+  GcReport gc(const GcOptions& options = {}) const;
+  /// Copies versions with their ids, names and tags, sending only the chunks that are missing.
+  /// Repeating it changes nothing. Returns the versions as the destination numbers them.
+  std::vector<Version> copy(const std::vector<Ref>& refs, const Store& destination) const;
+
+  /// Hashes one version or the whole store, on all cores. Damage is reported, not thrown.
+  VerifyReport verify(const std::optional<Ref>& ref = std::nullopt) const;
+  DiffReport diff(const Ref& a, const Ref& b, bool measure = false) const;
+  UsageReport usage() const;
+  Sharing sharing(const Ref& ref) const;
+
+ private:
+  std::filesystem::path path_;
+};
+
+}  // namespace mstore

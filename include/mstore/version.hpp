@@ -1,0 +1,38 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace mstore {
+
+/// One commit of a model under a name, as it stood when it was looked up. A plain value.
+struct Version {
+  std::string name;
+  /// Counts the name's commits from 1, and is never reused.
+  std::uint64_t number = 0;
+  /// 32 hexadecimal digits that name the content.
+  std::string id;
+  std::vector<std::string> tags;
+  std::chrono::system_clock::time_point created;
+  /// Bytes of tensors and files that the store did not hold before this commit.
+  std::uint64_t bytes_added = 0;
+
+  std::string ref() const { return name + ":v" + std::to_string(number); }
+};
+
+/// `NAME` (the newest), `NAME:TAG`, `NAME:vN`, `NAME@ID-PREFIX`, or a `Version`.
+class Ref {
+ public:
+  Ref(std::string text) : text_(std::move(text)) {}
+  Ref(const char* text) : text_(text) {}
+  Ref(const Version& version) : text_(version.ref()) {}
+
+  const std::string& text() const { return text_; }
+
+ private:
+  std::string text_;
+};
+
+}  // namespace mstore

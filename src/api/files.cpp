@@ -1,0 +1,90 @@
+#include "mstore/files.hpp"
+
+#include <algorithm>
+
+#include "api/sources.hpp"
+#include "arena/model_file.hpp"
+#include "base/text.hpp"
+#include "formats/folder.hpp"
+#include "formats/registry.hpp"
+
+namespace mstore {
+namespace {
+
+[[noreturn]] void refuse_format(const std::string& cause) {
+  std::vector<std::string> names = {"mstore", "folder"};
+  for (const Format& format : formats()) {
+    if (format.write != nullptr) names.emplace_back(format.name);
+  }
+  throw UnsupportedError(cat(cause, "; give one of these as the format: ", join(names, ", ")));
+}
+
+std::string implied_format(const std::filesystem::path& destination) {
+  if (!destination.has_filename() || os::status(destination).value_or(os::Status()).is_directory())
+    return "folder";
+  const std::string extension = destination.extension();
+  if (extension == ".mstore") return "mstore";
+  for (const Format& format : formats()) {
+    if (std::ranges::count(format.extensions, extension) > 0) return std::string(format.name);
+  }
+  // "llama-3.2-1b" is a folder's name, and "model.xyz" is not.
+  if (extension.size() < 2 || std::isalpha(static_cast<unsigned char>(extension[1])) == 0) return "folder";
+  refuse_format(cat("mstore writes no format that ", quote(destination.string()), " suggests"));
+}
+
+std::vector<std::string> write_as(const std::string& format, const Model& model, const std::string& path) {
+  const Source& source = *model.source();
+  if (format == "mstore") {
+    write_model_file(path, source.description(), storages_of(source), true);
+    return {path};
+  }
+  auto* write = format == "folder" ? write_folder : nullptr;
+  for (const Format& candidate : formats()) {
+    if (candidate.name == format) write = candidate.write;
+  }
+  if (write == nullptr) refuse_format(cat("mstore does not write ", quote(format)));
+  // The other formats have no hashes, so damage that got into them could never be found.
+  if (source.digests()) require_sound(model);
+  return write(model, path);
+}
+
+}  // namespace
+
+std::string save_file(const Value& tree, const std::filesystem::path& path, const Attachments& attachments,
+                      bool durable) {
+  DescriptionBuilder builder(attachments);
+  const std::vector<StorageData> storages = describe(builder, tree);
+  return write_model_file(os::absolute(path), builder.description(), storages, durable).hex();
+}
+
+Model open_file(const std::filesystem::path& path, const OpenOptions& options) {
+  Model model = open_path(path, options.mode);
+  if (options.verify) require_sound(model);
+  return model;
+}
+
+Value load_file(const std::filesystem::path& path, const OpenOptions& options, const Globs& select) {
+  const Model model = open_path(path, options.mode);
+  if (options.verify) require_sound(model, select);
+  return model.tree(select);
+}
+
+std::vector<std::filesystem::path> export_model(const Model& model, const std::filesystem::path& destination,
+                                                const std::string& format) {
+  const std::string path = os::absolute(destination);
+  const bool into_folder =
+      !destination.has_filename() || os::status(path).value_or(os::Status()).is_directory();
+  const std::string chosen = format.empty()                           ? implied_format(destination)
+                             : format == "safetensors" && into_folder ? "folder"
+                                                                      : format;
+  const std::vector<std::string> written = write_as(chosen, model, path);
+  return {written.begin(), written.end()};
+}
+
+std::vector<std::filesystem::path> convert(const std::filesystem::path& source,
+                                           const std::filesystem::path& destination,
+                                           const std::string& format, const Globs& select) {
+  return export_model(open_path(source, Mode::readonly, select), destination, format);
+}
+
+}  // namespace mstore

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <filesystem>
+#include <vector>
+
+#include "model/description_builder.hpp"
+#include "model/source.hpp"
+
+namespace mstore {
+
+/// A file, a shard index or a folder, of any format. `select` picks files of a folder.
+Model open_path(const std::filesystem::path& path, Mode mode, const Globs& select = {});
+
+/// Throws `CorruptError`, naming the damaged tensors, unless `Model::verify` finds none.
+void require_sound(const Model& model, const Globs& select = {});
+
+std::vector<StorageData> storages_of(const Source& source);
+
+/// Gives `builder` its tree and finishes it. Returns every storage.
+std::vector<StorageData> describe(DescriptionBuilder& builder, const Value& tree);
+
+}  // namespace mstore

@@ -1,0 +1,214 @@
+#include "mstore/store.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <set>
+
+#include "api/sources.hpp"
+#include "arena/mapped_source.hpp"
+#include "base/text.hpp"
+#include "model/tree_decoder.hpp"
+#include "mstore/files.hpp"
+#include "store/gc.hpp"
+#include "store/snapshot.hpp"
+#include "store/transaction.hpp"
+#include "store/usage.hpp"
+#include "store/verify.hpp"
+
+namespace mstore {
+namespace {
+
+std::string environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+std::string default_path() {
+  if (!environment("MSTORE_DIR").empty()) return environment("MSTORE_DIR");
+  if (environment("XDG_DATA_HOME").starts_with('/')) return environment("XDG_DATA_HOME") + "/mstore";
+  if (environment("HOME").empty())
+    throw ArgumentError("there is no default store, since HOME is not set; set MSTORE_DIR");
+  return environment("HOME") + "/.local/share/mstore";
+}
+
+/// Reads a name's history under its locks, lets `change` at it, and writes it back.
+template <typename Change>
+auto change_history(const StoreDirectory& store, const std::string& name, Change&& change) {
+  check_name(name);
+  store.require();
+  History::read(store, name).require();
+  const ChangeLock lock(store);
+  const NameLock name_lock(store, name);
+  History history = History::read(store, name);
+  auto result = change(history);
+  history.write();
+  return result;
+}
+
+std::vector<Version> erase(History& history, const std::vector<Commit>& doomed) {
+  std::vector<Version> removed = history.versions(doomed);
+  history.erase(doomed);
+  return removed;
+}
+
+}  // namespace
+
+Store::Store() : Store(default_path()) {}
+
+Store::Store(const std::filesystem::path& path) : path_(os::absolute(path)) {}
+
+Version Store::save(const std::string& name, const Value& tree, const Attachments& attachments,
+                    const CommitOptions& options) const {
+  check_commit(name, options);
+  DescriptionBuilder builder(attachments);
+  const std::vector<StorageData> storages = describe(builder, tree);
+  Transaction transaction(StoreDirectory(path_), name, options);
+  transaction.write(storages);
+  return transaction.commit(builder.description());
+}
+
+Version Store::import_model(const std::filesystem::path& source, const std::string& name, const Globs& select,
+                            const CommitOptions& options) const {
+  check_commit(name, options);
+  const Model model = open_path(source, Mode::readonly, select);
+  Transaction transaction(StoreDirectory(path_), name, options);
+  transaction.write(storages_of(*model.source()));
+  return transaction.commit(model.source()->description());
+}
+
+std::vector<Version> Store::copy(const std::vector<Ref>& refs, const Store& destination) const {
+  // A mistyped ref stops the copy before anything is sent.
+  std::vector<Version> versions;
+  versions.reserve(refs.size());
+  for (const Ref& ref : refs) versions.push_back(resolve(ref));
+  // Each name's versions go oldest first, so that its newest is also the destination's.
+  std::vector<Version*> order;
+  order.reserve(versions.size());
+  for (Version& version : versions) order.push_back(&version);
+  std::ranges::stable_sort(order, {}, &Version::number);
+  for (Version* version : order) {
+    const Snapshot snapshot = open_snapshot(StoreDirectory(path_), version->ref(), true);
+    Transaction transaction(StoreDirectory(destination.path_), version->name, {version->tags, {}});
+    transaction.write(storages_of(MappedSource(snapshot.model, Mode::readonly)));
+    *version = transaction.commit(snapshot.model->description(), snapshot.commit);
+  }
+  return versions;
+}
+
+Model Store::open(const Ref& ref, const OpenOptions& options) const {
+  Snapshot snapshot = open_snapshot(StoreDirectory(path_), ref.text(), options.mode != Mode::copy);
+  Model model(std::make_shared<MappedSource>(std::move(snapshot.model), options.mode),
+              std::move(snapshot.version));
+  if (options.verify) require_sound(model);
+  return model;
+}
+
+Value Store::load(const Ref& ref, const OpenOptions& options, const Globs& select) const {
+  const Model model = open(ref, {options.mode});
+  if (options.verify) require_sound(model, select);
+  return model.tree(select);
+}
+
+std::vector<std::filesystem::path> Store::export_model(const Ref& ref,
+                                                       const std::filesystem::path& destination,
+                                                       const std::string& format) const {
+  return mstore::export_model(open(ref), destination, format);
+}
+
+std::vector<std::string> Store::names() const {
+  const StoreDirectory store(path_);
+  return store.exists() ? list_names(store) : std::vector<std::string>();
+}
+
+Version Store::resolve(const Ref& ref) const {
+  const ParsedRef parsed = parse_ref(ref.text());
+  const StoreDirectory store(path_);
+  store.require();
+  History history = History::read(store, parsed.name);
+  return history.version(history.find(parsed));
+}
+
+std::vector<Version> Store::log(const std::string& name) const {
+  check_name(name);
+  const StoreDirectory store(path_);
+  store.require();
+  History history = History::read(store, name);
+  history.require();
+  return history.versions(history.commits());
+}
+
+Dict Store::metadata(const Version& version) const {
+  const std::optional<Digest> id = Digest::parse(version.id);
+  const std::optional<Manifest> manifest = id ? read_manifest(StoreDirectory(path_), *id) : std::nullopt;
+  if (!manifest) throw NotFoundError(cat(quote(version.ref()), " is no longer in ", quote(path_.string())));
+  return decode_metadata(manifest->description());
+}
+
+Version Store::tag(const Ref& ref, const std::string& tag) const {
+  check_tag(tag);
+  const ParsedRef parsed = parse_ref(ref.text());
+  return change_history(StoreDirectory(path_), parsed.name, [&](History& history) {
+    const Commit commit = history.find(parsed);
+    history.set_tag(tag, commit.number);
+    return history.version(commit);
+  });
+}
+
+void Store::untag(const std::string& name, const std::string& tag) const {
+  check_tag(tag);
+  change_history(StoreDirectory(path_), name, [&](History& history) {
+    history.erase_tag(tag);
+    return true;
+  });
+}
+
+std::vector<Version> Store::remove(const Ref& ref, bool all) const {
+  const ParsedRef parsed = parse_ref(ref.text());
+  const bool bare = parsed.kind == ParsedRef::Kind::newest;
+  if (all && !bare)
+    throw ArgumentError(
+        cat("'all' removes every version of a name, and ", quote(ref.text()), " names one; drop either"));
+  return change_history(StoreDirectory(path_), parsed.name, [&](History& history) {
+    const Commit commit = history.find(parsed);
+    if (bare && !all) {
+      throw ArgumentError(cat(quote(parsed.name), " names a whole history; remove one version, such as ",
+                              quote(history.version(commit).ref()), ", or ask for 'all'"));
+    }
+    return erase(history, bare ? std::vector(history.commits()) : std::vector{commit});
+  });
+}
+
+std::vector<Version> Store::prune(const std::string& name, std::size_t keep) const {
+  return change_history(StoreDirectory(path_), name, [&](History& history) {
+    std::set<std::uint64_t> tagged;
+    for (const auto& tag : history.tags()) tagged.insert(tag.second);
+    std::vector<Commit> doomed = history.commits();
+    doomed.resize(doomed.size() - std::min(keep, doomed.size()));
+    std::erase_if(doomed, [&](const Commit& commit) { return tagged.contains(commit.number); });
+    return erase(history, doomed);
+  });
+}
+
+GcReport Store::gc(const GcOptions& options) const {
+  return collect_garbage(StoreDirectory(path_), options);
+}
+
+VerifyReport Store::verify(const std::optional<Ref>& ref) const {
+  return verify_store(StoreDirectory(path_), ref ? std::optional(ref->text()) : std::nullopt);
+}
+
+DiffReport Store::diff(const Ref& a, const Ref& b, bool measure) const {
+  return mstore::diff(open(a), open(b), measure);
+}
+
+UsageReport Store::usage() const {
+  return measure_usage(StoreDirectory(path_));
+}
+
+Sharing Store::sharing(const Ref& ref) const {
+  const StoreDirectory store(path_);
+  const Snapshot snapshot = open_snapshot(store, ref.text(), true);
+  return find_sharing(store, snapshot.version.name, snapshot.model->manifest());
+}
+
+}  // namespace mstore

@@ -1,0 +1,89 @@
+#include <unistd.h>
+
+#include <mutex>
+
+#include "base/text.hpp"
+#include "model/description_builder.hpp"
+#include "mstore/store.hpp"
+#include "store/transaction.hpp"
+
+namespace mstore {
+
+struct Writer::State {
+  struct Open {
+    Open(const StoreDirectory& store, const std::string& name, const CommitOptions& options)
+        : transaction(store, name, options), mark(store) {}
+
+    Transaction transaction;
+    OpenWriterMark mark;
+  };
+
+  State(std::string model_name, const Attachments& attachments)
+      : name(std::move(model_name)), builder(attachments) {}
+
+  /// Checked first: in a forked child, the mutex may be held by a thread that is not there.
+  std::unique_lock<std::mutex> enter() {
+    if (owner != ::getpid())
+      throw ConflictError(cat("the writer of ", quote(name), " belongs to the process that forked this one"));
+    std::unique_lock lock(mutex);
+    if (!open) throw ArgumentError(cat("the writer of ", quote(name), " is closed"));
+    return lock;
+  }
+
+  const std::string name;
+  const pid_t owner = ::getpid();
+  std::mutex mutex;
+  DescriptionBuilder builder;
+  std::unique_ptr<Open> open;
+};
+
+Writer Store::writer(const std::string& name, const Attachments& attachments,
+                     const CommitOptions& options) const {
+  check_commit(name, options);
+  auto state = std::make_unique<Writer::State>(name, attachments);
+  state->open = std::make_unique<Writer::State::Open>(StoreDirectory(path_), name, options);
+  return Writer(std::move(state));
+}
+
+Writer::Writer(std::unique_ptr<State> state) : state_(std::move(state)) {}
+
+Writer::Writer(Writer&&) noexcept = default;
+
+Writer& Writer::operator=(Writer&& other) noexcept {
+  const Writer replaced(std::move(*this));
+  state_ = std::move(other.state_);
+  return *this;
+}
+
+Writer::~Writer() {
+  // A forked child has none of the threads, and must not touch the parent's files, locks or database.
+  if (state_ && state_->owner != ::getpid()) [[maybe_unused]]
+    const State* abandoned = state_.release();
+}
+
+void Writer::add(const std::string& name, const Value& value) {
+  const auto lock = state_->enter();
+  const std::size_t members = state_->builder.member_count();
+  try {
+    state_->open->transaction.write(state_->builder.add_member(name, value));
+  } catch (...) {
+    const bool refused = state_->builder.member_count() == members;
+    if (!refused) state_->open.reset();
+    throw;
+  }
+}
+
+Version Writer::commit() {
+  const auto lock = state_->enter();
+  const std::unique_ptr<State::Open> open = std::move(state_->open);
+  open->transaction.write(state_->builder.finish());
+  return open->transaction.commit(state_->builder.description());
+}
+
+void Writer::abort() {
+  if (state_->owner != ::getpid()) return;
+  const std::lock_guard lock(state_->mutex);
+  state_->open.reset();
+}
+
+}  // namespace mstore

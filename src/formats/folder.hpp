@@ -1,0 +1,15 @@
+#pragma once
+
+#include "formats/input.hpp"
+
+// A model as a folder of weights and other files, such as a Hugging Face snapshot.
+namespace mstore {
+
+/// Takes one weight set from each folder and attaches the files that are not weights.
+/// `select` picks files by their relative paths.
+Contents read_folder(const std::string& root, const Globs& select, Inputs& inputs);
+
+/// Writes safetensors, in the shards and folders that the model came from, into a new or empty folder.
+std::vector<std::string> write_folder(const Model& model, const std::string& root);
+
+}  // namespace mstore

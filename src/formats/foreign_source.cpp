@@ -1,0 +1,157 @@
+#include "formats/foreign_source.hpp"
+
+#include <algorithm>
+
+#include "base/parallel.hpp"
+#include "base/report.hpp"
+#include "base/text.hpp"
+#include "model/description_builder.hpp"
+#include "model/model_id.hpp"
+
+namespace mstore {
+namespace {
+
+class ForeignSource final : public Source {
+ public:
+  ForeignSource(Inputs inputs, Contents contents, const std::string& origin, Mode mode)
+      : Source(mode),
+        inputs_(std::move(inputs)),
+        contents_(std::move(contents)),
+        builder_(contents_.attachments),
+        storages_(builder_.set_root(contents_.tree)) {
+    for (StorageData& file : builder_.finish()) storages_.push_back(std::move(file));
+    description_ = builder_.description();
+    description_.origin = origin;
+    alignments_.resize(storages_.size(), 1);
+    for (const fb::Tensor& tensor : description_.tensors) {
+      std::uint8_t& alignment = alignments_[tensor.storage()];
+      alignment =
+          std::max(alignment, static_cast<std::uint8_t>(info(static_cast<DType>(tensor.dtype())).size()));
+    }
+  }
+
+  const Description& description() const override { return description_; }
+  std::string format() const override { return contents_.format; }
+  std::optional<std::span<const Digest>> digests() const override { return {}; }
+  StorageData data(std::uint32_t storage) const override { return storages_[storage]; }
+
+  Digest id() const override {
+    {
+      const std::lock_guard lock(id_mutex_);
+      if (id_) return *id_;
+    }
+    const Digest id = model_id(description_, hash_chunks());
+    const std::lock_guard lock(id_mutex_);
+    return id_.emplace(id);
+  }
+
+  std::optional<FileRange> locate(std::uint32_t storage, std::uint64_t offset,
+                                  std::uint64_t length) const override {
+    const Home home = home_of(storage);
+    if (home.input == nullptr) return {};
+    return FileRange{home.input->path(), home.offset + offset, length};
+  }
+
+  Sizes chunk_sizes() const override {
+    Sizes sizes;
+    for (const StorageData& storage : storages_) sizes.stored_bytes += storage.size;
+    return sizes;
+  }
+
+  Check check(std::span<const std::uint32_t> storages) const override {
+    Check result;
+    std::vector<std::byte> scratch(chunk_size);
+    for (const std::uint32_t storage : storages) {
+      const std::uint64_t size = storages_[storage].size;
+      try {
+        for (std::uint64_t i = 0; i < chunk_count(size); ++i) {
+          read(storage, i * chunk_size, std::span(scratch).first(chunk_length(size, i)));
+          report_progress({"reading", result.bytes += chunk_length(size, i)});
+        }
+      } catch (const Error& error) {
+        result.damaged[storage] = error.what();
+      }
+    }
+    return result;
+  }
+
+ private:
+  struct Home {
+    const InputFile* input = nullptr;
+    std::uint64_t offset = 0;
+  };
+
+  Home home_of(std::uint32_t storage) const {
+    const auto address = reinterpret_cast<std::uintptr_t>(storages_[storage].address);
+    for (const InputFile& input : inputs_.files()) {
+      const std::uint64_t offset = address - reinterpret_cast<std::uintptr_t>(input.bytes().data());
+      if (offset < input.bytes().size()) return {&input, offset};
+    }
+    return {};
+  }
+
+  Buffer map(std::uint32_t storage) override {
+    const Home home = home_of(storage);
+    if (home.input == nullptr || home.offset % alignments_[storage] != 0) return {};
+    const std::string_view whole = home.input->bytes();
+    if (mode() == Mode::readonly) return home.input->buffer(whole.substr(home.offset));
+    std::shared_ptr<os::Mapping>& mapping = private_mappings_[home.input];
+    if (!mapping) mapping = os::Mapping::of(home.input->file(), whole.size(), os::Access::copy_on_write);
+    return {mapping, mapping->data() + home.offset};
+  }
+
+  void read(std::uint32_t storage, std::uint64_t offset, std::span<std::byte> out) const override {
+    const Home home = home_of(storage);
+    if (home.input == nullptr) return storages_[storage].read(offset, out);
+    home.input->file().read(home.offset + offset, out);
+  }
+
+  void bring_in(std::span<const std::byte> mapped) const override { os::populate(mapped); }
+
+  void give_back(std::span<const std::span<const std::byte>> mapped) const override {
+    for (const std::span<const std::byte> range : mapped) os::page_out(range);
+    for (const InputFile& input : inputs_.files()) input.file().drop_cache(0, input.bytes().size());
+  }
+
+  std::vector<Digest> hash_chunks() const {
+    std::vector<std::pair<std::uint32_t, std::uint64_t>> chunks;
+    for (std::uint32_t storage = 0; storage < storages_.size(); ++storage) {
+      for (std::uint64_t i = 0; i < chunk_count(storages_[storage].size); ++i)
+        chunks.emplace_back(storage, i);
+    }
+    std::vector<Digest> digests(chunks.size());
+    parallel_for(chunks.size(), chunk_sizes().stored_bytes, [&](std::size_t i) {
+      const auto [storage, index] = chunks[i];
+      std::vector<std::byte> bytes(chunk_length(storages_[storage].size, index));
+      read(storage, index * chunk_size, bytes);
+      digests[i] = Digest::of(bytes);
+      report_progress({"hashing"});
+    });
+    return digests;
+  }
+
+  Inputs inputs_;
+  Contents contents_;
+  DescriptionBuilder builder_;
+  std::vector<StorageData> storages_;
+  Description description_;
+  std::vector<std::uint8_t> alignments_;
+  std::map<const InputFile*, std::shared_ptr<os::Mapping>> private_mappings_;
+  mutable std::mutex id_mutex_;
+  mutable std::optional<Digest> id_;
+};
+
+}  // namespace
+
+std::shared_ptr<Source> make_foreign_source(Inputs inputs, Contents contents, const std::string& origin,
+                                            Mode mode) {
+  try {
+    return std::make_shared<ForeignSource>(std::move(inputs), std::move(contents), origin, mode);
+  } catch (const UnsupportedError& error) {
+    throw UnsupportedError(cat("cannot hold ", quote(origin), ": ", error.what()));
+  } catch (const ArgumentError& error) {
+    throw FormatError(cat("cannot read ", quote(origin), ": ", error.what()));
+  }
+}
+
+}  // namespace mstore

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <memory>
+
+#include "formats/input.hpp"
+#include "model/source.hpp"
+
+namespace mstore {
+
+/// Serves a foreign model in place wherever its bytes are contiguous and aligned, and by copy elsewhere.
+std::shared_ptr<Source> make_foreign_source(Inputs inputs, Contents contents, const std::string& origin,
+                                            Mode mode);
+
+}  // namespace mstore

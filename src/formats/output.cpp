@@ -1,0 +1,98 @@
+#include "formats/output.hpp"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "base/report.hpp"
+#include "base/text.hpp"
+#include "model/names.hpp"
+
+namespace mstore {
+namespace {
+
+struct Losses {
+  std::vector<std::string> values;
+  std::vector<std::string> composites;
+  bool nested = false;
+};
+
+/// What `for_each_leaf` does not show: composites, empty containers and nesting itself.
+void find_losses(const Value& value, const std::string& name, bool root, Losses& losses) {
+  const std::vector<Value>* items = items_of(value);
+  const auto* dict = value.get_if<Dict>();
+  const std::string prefix = root ? "" : name + "/";
+  if (value.get_if<Composite>() != nullptr) {
+    losses.composites.push_back(name);
+  } else if (items != nullptr) {
+    losses.nested = true;
+    if (items->empty()) losses.values.push_back(name);
+    for (std::size_t i = 0; i < items->size(); ++i) find_losses((*items)[i], cat(prefix, i), false, losses);
+  } else if (dict != nullptr) {
+    if (dict->members.empty() && !root) losses.values.push_back(name);
+    if (dict->state_metadata) losses.values.push_back(prefix + "_metadata");
+    for (const Member& member : dict->members) {
+      losses.nested |= !root || std::holds_alternative<std::int64_t>(member.key);
+      find_losses(member.value, prefix + key_text(member.key), false, losses);
+    }
+  } else if (value.get_if<TensorView>() == nullptr) {
+    losses.values.push_back(name);
+  }
+}
+
+}  // namespace
+
+void OutputFile::expect(std::uint64_t bytes) {
+  expected_ = size() + bytes;
+  out_.expect(bytes);
+}
+
+void OutputFile::write(std::string_view bytes) {
+  out_.append(bytes_of(bytes));
+}
+
+void OutputFile::write(const TensorView& tensor) {
+  constexpr std::uint64_t step = 1 << 20;
+  for (std::uint64_t offset = 0; offset < tensor.nbytes(); offset += step) {
+    const std::size_t length = std::min(step, tensor.nbytes() - offset);
+    if (tensor.contiguous() && !tensor.reader()) {
+      out_.append({tensor.data() + offset, length});
+    } else {
+      scratch_.resize(length);
+      tensor.read(offset, scratch_);
+      out_.append(scratch_);
+    }
+    report_progress({"exporting", size(), expected_});
+  }
+}
+
+void OutputFile::publish() {
+  out_.finish();
+  staged_.publish_durably();
+}
+
+std::vector<NamedTensor> flatten_for(std::string_view format, const Value& tree) {
+  std::vector<NamedTensor> tensors;
+  std::unordered_set<std::string> names;
+  for_each_leaf(tree, [&](const std::string& name, const Value& leaf) {
+    const auto* tensor = leaf.get_if<TensorView>();
+    if (tensor == nullptr) return;
+    if (!names.insert(name).second) {
+      throw UnsupportedError(cat("two tensors have the flat name ", quote(name), ", which ", format,
+                                 " cannot tell apart; rename one, or export to .mstore"));
+    }
+    tensors.push_back({name, *tensor});
+  });
+  Losses losses;
+  find_losses(tree, "", true, losses);
+  warn_dropped(format, "values that are not tensors", losses.values);
+  warn_dropped(format, "the kind and attributes of the composites", losses.composites);
+  if (losses.nested)
+    report_warning(cat(format, " has no nesting, so tensors are written under their flat names"));
+  return tensors;
+}
+
+void warn_dropped(std::string_view format, std::string_view what, const std::vector<std::string>& names) {
+  if (!names.empty()) report_warning(cat(format, " cannot hold ", what, "; left out: ", quote_some(names)));
+}
+
+}  // namespace mstore

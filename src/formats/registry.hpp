@@ -1,0 +1,32 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "formats/input.hpp"
+
+namespace mstore {
+
+struct Format {
+  std::string_view name;
+  /// For choosing among a folder's files, and a format to write. What is read is known by its content.
+  std::vector<std::string_view> extensions;
+  bool (*recognise)(std::string_view bytes);
+  /// May open further files.
+  Contents (*read)(const InputFile& input, Inputs& inputs);
+  /// Returns every path written. Null if the format is only read.
+  std::vector<std::string> (*write)(const Model& model, const std::string& path);
+};
+
+/// The foreign formats, in the order in which a folder's weights are preferred.
+std::span<const Format> formats();
+
+/// Reads a file of any foreign format, or a shard index. Otherwise it says what the file really is.
+Contents read_foreign(const InputFile& input, Inputs& inputs);
+
+/// As `read_foreign`, where an index could name itself.
+Contents read_shard(const InputFile& input, Inputs& inputs);
+
+}  // namespace mstore

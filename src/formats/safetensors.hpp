@@ -1,0 +1,17 @@
+#pragma once
+
+#include <span>
+
+#include "formats/input.hpp"
+#include "formats/output.hpp"
+
+namespace mstore::safetensors {
+
+bool recognise(std::string_view bytes);
+Contents read(const InputFile& input, Inputs& inputs);
+
+/// Metadata that is not a string is written as JSON text, with a warning.
+void write_tensors(const std::string& path, std::span<const NamedTensor> tensors, const Dict& metadata);
+std::vector<std::string> write(const Model& model, const std::string& path);
+
+}  // namespace mstore::safetensors

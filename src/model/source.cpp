@@ -1,0 +1,135 @@
+#include "model/source.hpp"
+
+#include <numeric>
+
+#include "base/parallel.hpp"
+#include "base/report.hpp"
+#include "model/memory.hpp"
+
+namespace mstore {
+namespace {
+
+constexpr std::uint64_t read_size = 8 << 20;
+
+}  // namespace
+
+Source::Slot& Source::slot(std::uint32_t storage) {
+  constexpr std::size_t page_size = std::tuple_size_v<Page>;
+  if (pages_.empty()) pages_.resize(divide_up(description().storages.size(), page_size));
+  std::unique_ptr<Page>& page = pages_[storage / page_size];
+  if (!page) page = std::make_unique<Page>();
+  return (*page)[storage % page_size];
+}
+
+void Source::prepare_locked(std::span<const std::uint32_t> storages) {
+  struct Read {
+    std::uint32_t storage;
+    std::uint64_t offset;
+    std::span<std::byte> out;
+  };
+  std::vector<Read> reads;
+  std::uint64_t bytes = 0;
+  try {
+    for (const std::uint32_t storage : storages) {
+      const std::uint64_t size = description().storage(storage).size();
+      Slot& target = slot(storage);
+      if (target.data != nullptr) continue;
+      Buffer buffer = mode_ == Mode::copy || size == 0 ? Buffer{} : map(storage);
+      const bool mapped = buffer.data != nullptr;
+      if (!mapped) {
+        buffer = allocate(size, true);
+        for (std::uint64_t offset = 0; offset < size; offset += read_size) {
+          reads.push_back({storage, offset, {buffer.data + offset, std::min(read_size, size - offset)}});
+        }
+        bytes += size;
+      }
+      target = {std::move(buffer.owner), buffer.data, mapped};
+    }
+    if (reads.empty()) return;
+    parallel_for(reads.size(), bytes,
+                 [&](std::size_t i) { read(reads[i].storage, reads[i].offset, reads[i].out); });
+  } catch (...) {
+    // A half-read copy must never be handed out.
+    for (const Read& unfinished : reads) slot(unfinished.storage) = {};
+    throw;
+  }
+}
+
+void Source::prepare(std::span<const std::uint32_t> storages) {
+  // Batches let the monitor run, which it must not do under the lock.
+  std::uint64_t total = 0;
+  for (const std::uint32_t storage : storages) total += description().storage(storage).size();
+  for (std::uint64_t done = 0; !storages.empty();) {
+    std::size_t count = 0;
+    for (const std::uint64_t start = done; count < storages.size() && done - start < (256 << 20); ++count) {
+      done += description().storages[storages[count]].size();
+    }
+    {
+      const std::lock_guard lock(mutex_);
+      prepare_locked(storages.first(count));
+    }
+    storages = storages.subspan(count);
+    if (mode_ == Mode::copy) report_progress({"reading", done, total});
+  }
+}
+
+TensorView Source::view(std::uint32_t entry) {
+  const Description& model = description();
+  const TensorRecord record = model.tensor(model.entry(entry).tensor());
+  const fb::Storage& storage = model.storages[record.storage];
+  Buffer buffer{nullptr, nullptr, storage.size(), mode_ != Mode::readonly,
+                record.tied || storage.tensors() > 1};
+  {
+    const std::lock_guard lock(mutex_);
+    const Slot& found = slot(record.storage);
+    if (found.data == nullptr) prepare_locked({&record.storage, 1});
+    buffer.owner = found.owner;
+    buffer.data = found.data;
+  }
+  TensorView view(std::move(buffer), record.offset, record.dtype, {record.shape.begin(), record.shape.end()},
+                  {record.strides.begin(), record.strides.end()});
+  view.set_traits(traits_from(model.entries[entry].traits()));
+  return view;
+}
+
+std::vector<std::span<const std::byte>> Source::mapped_ranges() {
+  const std::lock_guard lock(mutex_);
+  std::vector<std::span<const std::byte>> ranges;
+  for (std::uint32_t storage = 0; storage < description().storages.size(); ++storage) {
+    const Slot& found = slot(storage);
+    if (!found.mapped) continue;
+    const std::uint64_t size = description().storages[storage].size();
+    // Neighbours less than a page apart make one range, and so one system call.
+    const std::byte* end = ranges.empty() ? nullptr : ranges.back().data() + ranges.back().size();
+    if (end != nullptr && found.data >= end && found.data - end < 4096) {
+      ranges.back() = {ranges.back().data(), found.data + size};
+    } else {
+      ranges.emplace_back(found.data, size);
+    }
+  }
+  return ranges;
+}
+
+void Source::prefetch() {
+  std::vector<std::uint32_t> all(description().storages.size() - description().files.size());
+  std::iota(all.begin(), all.end(), 0);
+  prepare(all);
+  std::vector<std::span<const std::byte>> pieces;
+  std::uint64_t total = 0;
+  for (const std::span<const std::byte> range : mapped_ranges()) {
+    for (std::uint64_t offset = 0; offset < range.size(); offset += read_size) {
+      pieces.push_back(range.subspan(offset, std::min(read_size, range.size() - offset)));
+    }
+    total += range.size();
+  }
+  parallel_for(pieces.size(), total, [&](std::size_t i) {
+    bring_in(pieces[i]);
+    report_progress({"reading", total / pieces.size() * i, total});
+  });
+}
+
+void Source::evict() {
+  give_back(mapped_ranges());
+}
+
+}  // namespace mstore

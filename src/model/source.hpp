@@ -1,0 +1,75 @@
+#pragma once
+
+#include <array>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "model/description.hpp"
+#include "model/storage_data.hpp"
+#include "mstore/model.hpp"
+
+namespace mstore {
+
+/// A model's description and its bytes, from whatever format. All calls are thread-safe.
+class Source {
+ public:
+  explicit Source(Mode mode) : mode_(mode) {}
+  virtual ~Source() = default;
+
+  Mode mode() const { return mode_; }
+  virtual const Description& description() const = 0;
+  virtual std::string format() const = 0;
+  virtual Digest id() const = 0;
+  /// The digest of every chunk, if the format records them.
+  virtual std::optional<std::span<const Digest>> digests() const = 0;
+  /// A storage's bytes as they were saved, whatever has been written to its views. Valid while this lives.
+  virtual StorageData data(std::uint32_t storage) const = 0;
+  virtual std::optional<FileRange> locate(std::uint32_t storage, std::uint64_t offset,
+                                          std::uint64_t length) const = 0;
+  virtual Sizes chunk_sizes() const = 0;
+
+  struct Check {
+    /// The cause, for each storage that is damaged.
+    std::map<std::uint32_t, std::string> damaged;
+    std::uint64_t bytes = 0;
+  };
+  virtual Check check(std::span<const std::uint32_t> storages) const = 0;
+
+  /// The view for an entry. Its storage is mapped on first use, and stays the same memory afterwards.
+  TensorView view(std::uint32_t entry);
+  /// Makes these storages' memory ready; in `copy` mode that reads them, on all cores.
+  void prepare(std::span<const std::uint32_t> storages);
+  void prefetch();
+  void evict();
+
+ protected:
+  /// Memory for a storage that no other shares. Null data means that it must be copied. Calls are serial.
+  virtual Buffer map(std::uint32_t storage) = 0;
+  /// Fills a copy; unlike `data`, it need not check hashes.
+  virtual void read(std::uint32_t storage, std::uint64_t offset, std::span<std::byte> out) const = 0;
+  virtual void bring_in(std::span<const std::byte> mapped) const = 0;
+  /// `mapped` is every storage that has been mapped.
+  virtual void give_back(std::span<const std::span<const std::byte>> mapped) const = 0;
+
+ private:
+  struct Slot {
+    std::shared_ptr<const void> owner;
+    std::byte* data = nullptr;
+    bool mapped = false;
+  };
+  /// Slots come in pages, so that one look-up in a large model allocates little.
+  using Page = std::array<Slot, 256>;
+
+  Slot& slot(std::uint32_t storage);
+  void prepare_locked(std::span<const std::uint32_t> storages);
+  std::vector<std::span<const std::byte>> mapped_ranges();
+
+  const Mode mode_;
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<Page>> pages_;
+};
+
+}  // namespace mstore

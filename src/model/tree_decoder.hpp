@@ -1,0 +1,22 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "model/description.hpp"
+#include "mstore/model.hpp"
+
+namespace mstore {
+
+/// Gives the value for the tensor leaf with this entry.
+using LeafMaker = std::function<Value(std::uint32_t entry)>;
+
+/// The tree, pruned as `Model::tree` says. `make_leaf` is called for the selected tensors only, in order.
+Value decode_tree(const Description& description, const Globs& select, const LeafMaker& make_leaf);
+
+Dict decode_metadata(const Description& description);
+
+/// The entries that `decode_tree` would ask for.
+std::vector<std::uint32_t> select_entries(const Description& description, const Globs& select);
+
+}  // namespace mstore

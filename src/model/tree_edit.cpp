@@ -1,0 +1,123 @@
+#include "model/tree_edit.hpp"
+
+#include <unordered_map>
+
+#include "base/text.hpp"
+#include "model/names.hpp"
+
+namespace mstore {
+namespace {
+
+struct Edit {
+  /// Null for a removal.
+  const Value* value = nullptr;
+  unsigned uses = 0;
+};
+
+class TreeEditor {
+ public:
+  explicit TreeEditor(const std::string& origin) : origin_(origin) {}
+
+  void plan(const std::string& name, const Value* value) {
+    const auto [known, fresh] = edits_.try_emplace(name, Edit{value});
+    if (!fresh && known->second.value != value)
+      throw ArgumentError(cat(quote(name), " is given twice, or both given and deleted"));
+  }
+
+  bool was_found(const std::string& name) const { return edits_.at(name).uses > 0; }
+
+  void apply(Value& tree) {
+    if (tree.get_if<TensorView>() != nullptr) visit(tree, "");
+    descend(tree, "");
+    if (successors_.empty()) return;
+    for_each_leaf(tree, [&](const std::string&, Value& leaf) {
+      const auto* tensor = leaf.get_if<TensorView>();
+      if (tensor != nullptr && successors_.contains(tensor->reader().get()))
+        leaf = *successors_.at(tensor->reader().get());
+    });
+  }
+
+ private:
+  /// True if it is to be removed.
+  bool visit(Value& value, const std::string& name) {
+    const auto found = edits_.find(name);
+    if (found == edits_.end()) {
+      descend(value, name + "/");
+      return false;
+    }
+    Edit& edit = found->second;
+    if (++edit.uses > 1)
+      throw ConflictError(
+          cat(quote(name), " is ambiguous in ", quote(origin_), ": several paths give that name"));
+    if (const auto* old = value.get_if<TensorView>();
+        old != nullptr && edit.value != nullptr && edit.value->get_if<TensorView>() != nullptr) {
+      successors_.emplace(old->reader().get(), edit.value);
+    }
+    value = edit.value != nullptr ? *edit.value : Value();
+    return edit.value == nullptr;
+  }
+
+  void descend(Value& value, const std::string& prefix) {
+    if (auto* items = const_cast<std::vector<Value>*>(items_of(value))) {
+      // A removed item leaves None, so that the others keep their names.
+      for (std::size_t i = 0; i < items->size(); ++i) visit((*items)[i], cat(prefix, i));
+    } else if (auto* dict = const_cast<Dict*>(members_of(value))) {
+      std::vector<Member> kept;
+      kept.reserve(dict->members.size());
+      for (Member& member : dict->members) {
+        if (!visit(member.value, prefix + key_text(member.key))) kept.push_back(std::move(member));
+      }
+      dict->members = std::move(kept);
+    }
+  }
+
+  const std::string& origin_;
+  std::unordered_map<std::string, Edit> edits_;
+  std::unordered_map<const ByteReader*, const Value*> successors_;
+};
+
+/// Adds to the deepest dict that the name's path leads to. False if it leads to none.
+bool insert(Value& container, std::string_view name, const Value& value) {
+  const auto below = [&](const std::string& key, Value& child) {
+    return name.size() > key.size() && name.starts_with(key) && name[key.size()] == '/' &&
+           insert(child, name.substr(key.size() + 1), value);
+  };
+  if (auto* items = const_cast<std::vector<Value>*>(items_of(container))) {
+    for (std::size_t i = 0; i < items->size(); ++i) {
+      if (below(cat(i), (*items)[i])) return true;
+    }
+    return false;
+  }
+  auto* dict = container.get_if<Dict>();
+  if (dict == nullptr) return false;
+  if (name.find('/') != std::string_view::npos) {
+    for (Member& member : dict->members) {
+      if (below(key_text(member.key), member.value)) return true;
+    }
+  }
+  dict->append(std::string(name), value);
+  return true;
+}
+
+}  // namespace
+
+void edit_tree(Value& tree, const Dict& assignments, const std::vector<std::string>& removals,
+               const std::string& origin) {
+  TreeEditor editor(origin);
+  for (const Member& member : assignments.members) editor.plan(key_text(member.key), &member.value);
+  for (const std::string& name : removals) editor.plan(name, nullptr);
+  editor.apply(tree);
+  for (const std::string& name : removals) {
+    if (!editor.was_found(name))
+      throw NotFoundError(cat("cannot delete ", quote(name), ": ", quote(origin), " has no such name"));
+  }
+  for (const Member& member : assignments.members) {
+    const std::string name = key_text(member.key);
+    if (!editor.was_found(name) && !insert(tree, name, member.value)) {
+      throw ArgumentError(
+          cat("cannot add ", quote(name), " to ", quote(origin), ": its path leads to no dict"));
+    }
+  }
+}
+
+}  // namespace mstore

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <sys/uio.h>
+
+#include <array>
+#include <condition_variable>
+#include <cstdint>
+#include <exception>
+#include <mutex>
+#include <span>
+#include <thread>
+#include <vector>
+
+#include "os/file.hpp"
+#include "os/mapping.hpp"
+
+namespace mstore::os {
+
+/// Appends to a file in aligned 2 MiB writes, which the page cache keeps as huge pages. A second thread
+/// does the writing and starts the writeback, so that the caller can hash meanwhile.
+class BlockWriter {
+ public:
+  /// `file` must outlive the writer. `writeback` starts the disk early, for a file that will be synced.
+  BlockWriter(const File& file, bool writeback);
+  ~BlockWriter();
+
+  std::uint64_t size() const { return size_; }
+
+  /// A hint that about this many more bytes follow.
+  void expect(std::uint64_t bytes) { expected_end_ = size_ + bytes; }
+  void append(std::span<const std::byte> bytes);
+  /// As `append` without the copy: the bytes must stay as they are until `settle` or destruction.
+  void lend(std::span<const std::byte> bytes);
+  void pad_to(std::uint64_t alignment);
+  /// Ends every loan.
+  void settle();
+  /// Reads back what was appended.
+  void read(std::uint64_t offset, std::span<std::byte> out);
+  /// Writes what is left. Nothing may be appended afterwards.
+  void finish();
+
+ private:
+  static constexpr std::size_t block_size = 2 << 20;
+  static constexpr std::size_t depth = 8;
+
+  struct Block {
+    std::shared_ptr<Mapping> staging;
+    std::vector<iovec> pieces;
+  };
+
+  Block& current() { return blocks_[submitted_ % depth]; }
+  std::byte* staging();
+  void put(const std::byte* bytes, std::size_t length, bool lent);
+  void gather_current();
+  void submit();
+  void wait_until_written(std::uint64_t blocks);
+  void write_block(std::uint64_t number);
+  void run();
+  void stop();
+
+  const File& file_;
+  const bool writeback_;
+  std::uint64_t size_ = 0;
+  std::uint64_t expected_end_ = 0;
+  std::uint64_t allocated_ = 0;
+  std::uint64_t last_lent_block_ = 0;
+  std::array<Block, depth> blocks_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::uint64_t submitted_ = 0;
+  std::uint64_t written_ = 0;
+  bool stopping_ = false;
+  std::exception_ptr failure_;
+  std::thread thread_;
+};
+
+}  // namespace mstore::os

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <chrono>
+#include <mutex>
+#include <string>
+
+namespace mstore::os {
+
+/// A `flock` on a descriptor of its own, so that it also excludes other threads. A forked child closes
+/// the descriptor at once: it neither keeps the lock alive nor releases it.
+class FileLock {
+ public:
+  enum class Kind : std::uint8_t { shared, exclusive };
+  using Deadline = std::chrono::steady_clock::time_point;
+
+  /// Opens the lock file, creating it if need be.
+  explicit FileLock(std::string path);
+  FileLock(const FileLock&) = delete;
+  FileLock& operator=(const FileLock&) = delete;
+  ~FileLock();
+
+  /// False if the deadline passed first. The `Monitor` can interrupt the wait.
+  bool acquire(Kind kind, Deadline deadline = Deadline::max());
+
+ private:
+  std::string path_;
+  int descriptor_;
+  pid_t owner_;
+};
+
+/// Held around code with process-wide locks of its own, which a fork must not copy while they are taken.
+std::unique_lock<std::mutex> hold_off_fork();
+
+}  // namespace mstore::os

@@ -1,0 +1,112 @@
+#include "os/file_system.hpp"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <cstdio>
+
+#include "mstore/error.hpp"
+
+namespace mstore::os {
+namespace {
+
+std::atomic<FileSystem*> replacement_in_use = nullptr;
+
+}  // namespace
+
+File FileSystem::create(const std::string& path) {
+  const int descriptor = ::open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  if (descriptor < 0) throw SystemError(errno, "create", path);
+  return {descriptor, path};
+}
+
+std::size_t FileSystem::write(const File& file, std::uint64_t offset, std::span<const iovec> pieces) {
+  const ssize_t written = TEMP_FAILURE_RETRY(::pwritev(
+      file.descriptor(), pieces.data(), static_cast<int>(pieces.size()), static_cast<off_t>(offset)));
+  if (written < 0) throw SystemError(errno, "write", file.path());
+  return static_cast<std::size_t>(written);
+}
+
+void FileSystem::truncate(const File& file, std::uint64_t size) {
+  if (TEMP_FAILURE_RETRY(::ftruncate(file.descriptor(), static_cast<off_t>(size))) != 0) {
+    throw SystemError(errno, "write", file.path());
+  }
+}
+
+void FileSystem::sync(const File& file) {
+  if (TEMP_FAILURE_RETRY(::fdatasync(file.descriptor())) != 0) throw SystemError(errno, "sync", file.path());
+}
+
+void FileSystem::sync_directory(const std::string& path) {
+  const int descriptor = ::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  // A directory that may be entered but not listed cannot be synced by anyone but its owner.
+  if (descriptor < 0 && errno == EACCES) return;
+  if (descriptor < 0) throw SystemError(errno, "sync", path);
+  const File directory(descriptor, path);
+  // EINVAL: this file system has no such call for directories.
+  if (TEMP_FAILURE_RETRY(::fsync(descriptor)) != 0 && errno != EINVAL) throw SystemError(errno, "sync", path);
+}
+
+void FileSystem::rename(const std::string& from, const std::string& to) {
+  if (::rename(from.c_str(), to.c_str()) != 0) throw SystemError(errno, "replace", to);
+}
+
+void FileSystem::remove(const std::string& path) {
+  if (std::remove(path.c_str()) != 0 && errno != ENOENT) throw SystemError(errno, "remove", path);
+}
+
+bool FileSystem::make_directory(const std::string& path) {
+  if (::mkdir(path.c_str(), 0777) == 0) return true;
+  if (errno != EEXIST) throw SystemError(errno, "create", path);
+  return false;
+}
+
+FileSystem& file_system() {
+  static FileSystem real;
+  FileSystem* replacement = replacement_in_use;
+  return replacement != nullptr ? *replacement : real;
+}
+
+void replace_file_system(FileSystem* replacement) {
+  replacement_in_use = replacement;
+}
+
+void write_all(const File& file, std::uint64_t offset, std::span<iovec> pieces) {
+  while (!pieces.empty()) {
+    std::size_t written = file_system().write(file, offset, pieces);
+    offset += written;
+    while (!pieces.empty() && written >= pieces[0].iov_len) {
+      written -= pieces[0].iov_len;
+      pieces = pieces.subspan(1);
+    }
+    if (written > 0) {
+      pieces[0] = {static_cast<char*>(pieces[0].iov_base) + written, pieces[0].iov_len - written};
+    }
+  }
+}
+
+void write_all(const File& file, std::uint64_t offset, std::span<const std::byte> bytes) {
+  iovec piece{const_cast<std::byte*>(bytes.data()), bytes.size()};
+  write_all(file, offset, std::span(&piece, 1));
+}
+
+std::vector<std::string> make_directories(const std::string& path) {
+  if (status(path)) return {};
+  std::vector<std::string> made = make_directories(parent_of(path));
+  if (file_system().make_directory(path)) made.push_back(path);
+  file_system().sync_directory(parent_of(path));
+  return made;
+}
+
+void remove_quietly(const std::string& path) noexcept {
+  try {
+    file_system().remove(path);
+  } catch (const std::exception&) {
+    // The next gc, or the next save to the same path, removes it.
+  }
+}
+
+}  // namespace mstore::os

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <sqlite3.h>
+
+#include <cstdint>
+#include <memory>
+#include <stdexcept>
+#include <string>
+
+#include "base/arithmetic.hpp"
+#include "base/digest.hpp"
+
+// As much of SQLite as the index needs, with RAII and exceptions.
+namespace mstore::sql {
+
+struct Failure : std::runtime_error {
+  explicit Failure(int status) : std::runtime_error(sqlite3_errstr(status)), busy(status == SQLITE_BUSY) {}
+  bool busy;
+};
+
+class Statement {
+ public:
+  Statement(sqlite3* database, const char* text) {
+    sqlite3_stmt* prepared = nullptr;
+    check(sqlite3_prepare_v2(database, text, -1, &prepared, nullptr));
+    statement_.reset(prepared);
+  }
+
+  /// Starts afresh with these parameters, which must outlive the rows. True if there is a first row.
+  template <typename... Parameters>
+  bool run(const Parameters&... parameters) {
+    sqlite3_reset(statement_.get());
+    [[maybe_unused]] int position = 0;
+    (bind(++position, parameters), ...);
+    return next();
+  }
+  bool next() {
+    const int status = sqlite3_step(statement_.get());
+    if (status != SQLITE_ROW && status != SQLITE_DONE) throw Failure(status);
+    return status == SQLITE_ROW;
+  }
+
+  std::int64_t integer(int column) { return sqlite3_column_int64(statement_.get(), column); }
+  Digest digest(int column) {
+    const void* bytes = sqlite3_column_blob(statement_.get(), column);
+    if (sqlite3_column_bytes(statement_.get(), column) != sizeof(Digest)) throw Failure(SQLITE_CORRUPT);
+    return load_unaligned<Digest>(bytes);
+  }
+
+ private:
+  static void check(int status) {
+    if (status != SQLITE_OK) throw Failure(status);
+  }
+  void bind(int position, std::int64_t value) {
+    check(sqlite3_bind_int64(statement_.get(), position, value));
+  }
+  void bind(int position, const Digest& value) {
+    check(sqlite3_bind_blob(statement_.get(), position, &value, sizeof value, nullptr));
+  }
+
+  std::unique_ptr<sqlite3_stmt, decltype(&sqlite3_finalize)> statement_{nullptr, sqlite3_finalize};
+};
+
+class Database {
+ public:
+  explicit Database(const std::string& path) {
+    sqlite3* opened = nullptr;
+    const int status =
+        sqlite3_open_v2(path.c_str(), &opened, SQLITE_OPEN_READWRITE | SQLITE_OPEN_NOMUTEX, nullptr);
+    database_.reset(opened);
+    if (status != SQLITE_OK) throw Failure(status);
+    sqlite3_busy_timeout(opened, 5000);
+  }
+
+  Statement prepare(const char* text) { return {database_.get(), text}; }
+  void execute(const char* text) {
+    const int status = sqlite3_exec(database_.get(), text, nullptr, nullptr, nullptr);
+    if (status != SQLITE_OK) throw Failure(status);
+  }
+
+ private:
+  std::unique_ptr<sqlite3, decltype(&sqlite3_close)> database_{nullptr, sqlite3_close};
+};
+
+}  // namespace mstore::sql

@@ -1,0 +1,105 @@
+#include "store/directory.hpp"
+
+#include <set>
+
+#include "arena/container.hpp"
+#include "base/text.hpp"
+#include "mstore/error.hpp"
+#include "os/file_system.hpp"
+
+namespace mstore {
+namespace {
+
+std::vector<Digest> ids_in(const std::string& directory, std::string_view suffix) {
+  std::vector<Digest> ids;
+  for (const std::string_view name : os::list_directory(directory)) {
+    if (!name.ends_with(suffix)) continue;
+    if (const auto id = Digest::parse(name.substr(0, name.size() - suffix.size()))) ids.push_back(*id);
+  }
+  return ids;
+}
+
+}  // namespace
+
+Digest StoreDirectory::hash_of(const std::string& name) {
+  return Digest::of(bytes_of(name));
+}
+
+std::vector<Digest> StoreDirectory::segment_ids() const {
+  return ids_in(arena(), ".seg");
+}
+
+std::vector<Digest> StoreDirectory::manifest_ids() const {
+  return ids_in(manifests(), "");
+}
+
+std::vector<Digest> StoreDirectory::name_hashes() const {
+  return ids_in(refs(), "");
+}
+
+bool StoreDirectory::exists() const {
+  if (!os::status(format_file())) {
+    const std::optional<os::Status> found = os::status(root_);
+    if (!found) return false;
+    if (!found->is_directory()) {
+      throw FormatError(
+          cat(quote(root_), " is a file, and a store is a directory; open a model file with open_file"));
+    }
+    // Another process may be making the store at this moment.
+    const std::set<std::string> ours = {"arena", "manifests", "refs",     "locks",
+                                        "tmp",   "format",    "index.db", "lost+found"};
+    for (const std::string& name : os::list_directory(root_)) {
+      if (!ours.contains(name) && !name.starts_with('.')) {
+        throw FormatError(cat(quote(root_), " is not a store: it holds ", quote(name),
+                              " and has no 'format' file; choose a new or empty directory"));
+      }
+    }
+    // gc must never sweep a tmp/ that is someone else's.
+    const bool holds_models = !name_hashes().empty();
+    const bool foreign_tmp =
+        ids_in(tmp(), "").size() < os::list_directory(tmp()).size() && !os::status(locks());
+    if (!os::status(format_file())) {
+      if (foreign_tmp)
+        throw FormatError(cat(quote(root_), " is not a store; choose a new or empty directory"));
+      if (!holds_models) return false;
+      throw CorruptError(cat(quote(format_file()), " is missing; copy it from any other store"));
+    }
+  }
+  const os::File file = os::File::open(format_file());
+  const Header header = read_header(file, magic::store);
+  const Table checked(file, header, false);
+  return true;
+}
+
+void StoreDirectory::require() const {
+  if (!exists())
+    throw NotFoundError(cat("there is no store at ", quote(root_), "; the first save or import creates one"));
+}
+
+void StoreDirectory::make_directories() const {
+  if (!os::status(root_)) {
+    os::make_directories(os::parent_of(root_));
+    os::file_system().make_directory(root_);
+  }
+  bool made = false;
+  for (const std::string& path : {locks(), tmp(), arena(), manifests(), refs()}) {
+    if (!os::status(path)) made |= os::file_system().make_directory(path);
+  }
+  // A copy may have left out empty directories. A new store is synced by its first commit.
+  if (made && os::status(format_file())) os::file_system().sync_directory(root_);
+}
+
+void StoreDirectory::mark() const {
+  if (os::status(format_file())) return;
+  os::StagedFile staged = stage(format_file());
+  ContainerWriter(staged.file(), true).finish(magic::store, {});
+  staged.sync();
+  staged.publish();
+}
+
+void StoreDirectory::sync_root() const {
+  os::file_system().sync_directory(root_);
+  os::file_system().sync_directory(os::parent_of(root_));
+}
+
+}  // namespace mstore

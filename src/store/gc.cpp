@@ -1,0 +1,211 @@
+#include "store/gc.hpp"
+
+#include <algorithm>
+#include <cerrno>
+#include <set>
+
+#include "base/report.hpp"
+#include "os/file_system.hpp"
+#include "store/index.hpp"
+#include "store/locks.hpp"
+#include "store/relocation.hpp"
+
+namespace mstore {
+namespace {
+
+std::uint64_t size_of(const std::string& path) {
+  return os::status(path).value_or(os::Status()).size;
+}
+
+std::uint64_t count_forced(const Moves& moves) {
+  return static_cast<std::uint64_t>(
+      std::ranges::count_if(moves, [](const auto& move) { return move.second.forced; }));
+}
+
+bool should_repack(const Census::Tally& tally) {
+  return tally.readable && tally.live_bytes > 0 && tally.wasteful();
+}
+
+/// Temporary files, and manifests that no version names.
+std::vector<std::string> find_litter(const StoreDirectory& store, const Census& census) {
+  std::vector<std::string> paths;
+  for (const std::string& name : os::list_directory(store.tmp())) {
+    const std::string path = store.tmp() + "/" + name;
+    if (!os::status(path).value_or(os::Status()).is_directory()) paths.push_back(path);
+  }
+  for (const Digest& id : store.manifest_ids()) {
+    if (!census.models.contains(id)) paths.push_back(store.manifest(id));
+  }
+  return paths;
+}
+
+GcReport estimate(const StoreDirectory& store) {
+  Census census = Census::take(store);
+  const Moves moves = plan_merges(store, census);
+  std::set<Location> revived;
+  for (const auto& [from, move] : moves) {
+    const std::uint32_t length = census.live.at(from).length;
+    census.segments.at(from.segment).live_bytes -= length;
+    if (!census.live.contains(move.to) && revived.insert(move.to).second)
+      census.segments.at(move.to.segment).live_bytes += length;
+  }
+  GcReport report{.healed_chunks = count_forced(moves)};
+  for (const std::string& path : find_litter(store, census)) report.freed_bytes += size_of(path);
+  for (const auto& [id, tally] : census.segments) {
+    if (tally.present && tally.live_bytes == 0) {
+      report.freed_bytes += tally.file_size;
+      ++report.removed_segments;
+    } else if (should_repack(tally)) {
+      report.freed_bytes += tally.dead_bytes();
+      ++report.repacked_segments;
+    } else {
+      report.dead_bytes += tally.dead_bytes();
+    }
+  }
+  return report;
+}
+
+/// Each step is durable before the next relies on it, so that a power cut anywhere loses no version.
+class Collector {
+ public:
+  explicit Collector(const StoreDirectory& store) : store_(store) {}
+
+  GcReport run() {
+    // A writer may have been killed between a rename and its sync, and the old ref could then come back.
+    os::file_system().sync_directory(store_.refs());
+    census_ = Census::take(store_);
+    const Moves merges = plan_merges(store_, census_);
+    for (const std::string& path : find_litter(store_, census_)) remove(path);
+    // These two also settle what a killed writer or gc left unsynced.
+    os::file_system().sync_directory(store_.manifests());
+    remove_dead_segments(merges);
+    os::file_system().sync_directory(store_.arena());
+
+    try {
+      if (apply_moves(store_, census_, merges)) recount();
+      report_.healed_chunks = count_forced(merges);
+      repack();
+    } catch (const SystemError& error) {
+      if (error.code() != ENOSPC && error.code() != EDQUOT) throw;
+      report_warning("the disk is full, so gc stopped repacking; free some space and run it again");
+      os::file_system().sync_directory(store_.manifests());
+      recount();
+      os::file_system().sync_directory(store_.arena());
+    }
+    Index(store_).rebuild();
+    report_.dead_bytes = census_.dead_bytes();
+    report_.freed_bytes -= std::min(report_.freed_bytes, written_);
+    return report_;
+  }
+
+ private:
+  void remove(const std::string& path) {
+    const std::uint64_t size = size_of(path);
+    os::file_system().remove(path);
+    report_.freed_bytes += size;
+  }
+
+  /// Spares those that `merges` is about to bring back to life.
+  bool remove_dead_segments(const Moves& merges) {
+    std::set<Digest> wanted;
+    for (const auto& move : merges) wanted.insert(move.second.to.segment);
+    const std::size_t removed = std::erase_if(census_.segments, [&](const auto& segment) {
+      const bool dead = segment.second.models.empty() && !wanted.contains(segment.first);
+      if (dead) remove(store_.segment(segment.first));
+      return dead;
+    });
+    report_.removed_segments += removed;
+    return removed > 0;
+  }
+
+  void recount() {
+    census_ = {};
+    census_ = Census::take(store_);
+    if (remove_dead_segments({})) os::file_system().sync_directory(store_.arena());
+  }
+
+  void repack() {
+    std::map<Digest, std::vector<std::uint64_t>> offsets;
+    for (const auto& chunk : census_.live) {
+      if (!should_repack(census_.segments.at(chunk.first.segment))) continue;
+      offsets[chunk.first.segment].push_back(chunk.first.offset);
+      to_copy_ += chunk.second.length;
+    }
+    while (!offsets.empty()) {
+      decltype(offsets) batch;
+      for (std::uint64_t bytes = 0; !offsets.empty(); batch.insert(offsets.extract(offsets.begin()))) {
+        // Padding counts too, which keeps the new segment's offsets within 32 bits.
+        const Census::Tally& tally = census_.segments.at(offsets.begin()->first);
+        bytes +=
+            std::min(tally.file_size, tally.live_bytes + offsets.begin()->second.size() * mappable_alignment);
+        if (bytes > segment_target_size && !batch.empty()) break;
+      }
+      repack_batch(batch);
+    }
+  }
+
+  void repack_batch(std::map<Digest, std::vector<std::uint64_t>>& batch) {
+    const Digest fresh = Digest::random();
+    SegmentWriter writer(fresh, store_.stage(store_.segment(fresh)));
+    Moves moves;
+    std::vector<Digest> emptied;
+    for (auto& [id, offsets] : batch) {
+      // In file order, so that runs stay runs.
+      std::ranges::sort(offsets);
+      if (copy_chunks(id, offsets, writer, moves)) emptied.push_back(id);
+    }
+    if (moves.empty()) return;
+    writer.finish();
+    writer.staged().publish();
+    written_ += writer.staged().file().status().size;
+    os::file_system().sync_directory(store_.arena());
+    apply_moves(store_, census_, moves);
+    for (const auto& move : moves)
+      census_.segments.at(move.first.segment).live_bytes -= census_.live.at(move.first).length;
+    for (const Digest& id : emptied) {
+      remove(store_.segment(id));
+      census_.segments.erase(id);
+      ++report_.repacked_segments;
+    }
+    if (!emptied.empty()) os::file_system().sync_directory(store_.arena());
+  }
+
+  /// A damaged chunk stays where it is, with its segment: false says so.
+  bool copy_chunks(const Digest& id, const std::vector<std::uint64_t>& offsets, SegmentWriter& writer,
+                   Moves& moves) {
+    const Segment segment = Segment::open(store_.segment(id), id);
+    bool complete = true;
+    for (const std::uint64_t offset : offsets) {
+      const Census::Chunk& chunk = census_.live.at({id, offset});
+      const std::span<std::byte> bytes = std::span(buffer_).first(chunk.length);
+      if (segment.read_sound(offset, chunk.digest, bytes)) {
+        const std::uint64_t alignment =
+            chunk.mappable || chunk.length == chunk_size ? mappable_alignment : chunk_alignment;
+        moves[{id, offset}] = {{writer.id(), writer.append(chunk.digest, bytes, alignment, false)}, true};
+      } else {
+        complete = false;
+      }
+      report_progress({"repacking", copied_ += chunk.length, to_copy_});
+    }
+    if (!complete) report_warning("gc found damaged chunks and left them in place; verify names the tensors");
+    return complete;
+  }
+
+  const StoreDirectory& store_;
+  Census census_;
+  GcReport report_;
+  std::vector<std::byte> buffer_ = std::vector<std::byte>(chunk_size);
+  std::uint64_t written_ = 0;
+  std::uint64_t copied_ = 0;
+  std::uint64_t to_copy_ = 0;
+};
+
+}  // namespace
+
+GcReport collect_garbage(const StoreDirectory& store, const GcOptions& options) {
+  if (!store.exists()) return {};
+  const CollectLock lock(store, options.wait);
+  return options.dry_run ? estimate(store) : Collector(store).run();
+}
+
+}  // namespace mstore

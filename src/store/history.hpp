@@ -1,0 +1,76 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "arena/container.hpp"
+#include "mstore/version.hpp"
+#include "store/directory.hpp"
+#include "store/ref_syntax.hpp"
+
+namespace mstore {
+
+/// The `Commit` of `schema/store.fbs`.
+struct Commit {
+  std::uint64_t number = 0;
+  Digest id;
+  std::int64_t created = 0;
+  std::uint64_t bytes_added = 0;
+  std::uint64_t checksum = 0;
+};
+
+/// One name's versions, tags and counter, as one file holds them. Commits are read only when needed, so
+/// that a look-up does not slow with a long history.
+class History {
+ public:
+  /// With no file for the name, the history is empty.
+  static History read(const StoreDirectory& store, const std::string& name);
+  static History read(const StoreDirectory& store, const Digest& name_hash);
+
+  const std::string& name() const { return name_; }
+  std::size_t size() const { return size_; }
+  bool is_new() const { return counter_ == 0; }
+  const std::map<std::string, std::uint64_t>& tags() const { return tags_; }
+
+  /// Oldest first.
+  Commit at(std::size_t position) const;
+  const std::vector<Commit>& commits() { return loaded(); }
+  std::optional<Commit> numbered(std::uint64_t number) const;
+  /// Throws `NotFoundError`, or `ConflictError` for an ambiguous id.
+  Commit find(const ParsedRef& ref);
+  /// Throws `NotFoundError` if there is no version.
+  void require() const;
+  Version version(const Commit& commit) const;
+  /// Newest first.
+  std::vector<Version> versions(const std::vector<Commit>& some) const;
+
+  /// Changes need the name's lock from before `read`, and count once `write` returns.
+  Commit append(const Digest& id, std::int64_t created, std::uint64_t bytes_added);
+  /// `doomed` is oldest first. Their tags go with them.
+  void erase(const std::vector<Commit>& doomed);
+  void set_tag(const std::string& tag, std::uint64_t number) { tags_[tag] = number; }
+  void erase_tag(const std::string& tag);
+  void write();
+
+ private:
+  explicit History(StoreDirectory store) : store_(std::move(store)) {}
+  std::vector<Commit>& loaded();
+  void check(const Commit& commit) const;
+  Commit with_id(const std::string& prefix);
+  std::string describe() const;
+
+  StoreDirectory store_;
+  os::File file_;
+  std::string name_;
+  std::uint64_t counter_ = 0;
+  std::map<std::string, std::uint64_t> tags_;
+  std::size_t size_ = 0;
+  std::optional<std::vector<Commit>> commits_;
+};
+
+/// The names that have a version, sorted.
+std::vector<std::string> list_names(const StoreDirectory& store);
+
+}  // namespace mstore

@@ -1,0 +1,67 @@
+#include "store/ref_syntax.hpp"
+
+#include <algorithm>
+#include <charconv>
+
+#include "base/text.hpp"
+#include "mstore/error.hpp"
+#include "mstore/limits.hpp"
+
+namespace mstore {
+namespace {
+
+bool looks_like_number(const std::string& text) {
+  return text.size() > 1 && text[0] == 'v' && text.find_first_not_of("0123456789", 1) == std::string::npos;
+}
+
+void check_word(const std::string& word, std::string_view role) {
+  const auto refuse = [&](const std::string& cause) {
+    throw ArgumentError(cat(quote(word), " cannot be a ", role, ": ", cause));
+  };
+  if (word.empty()) refuse("it is empty");
+  if (word.size() > limits::ref_bytes) refuse(cat("the limit is ", limits::ref_bytes, " bytes"));
+  if (word.find_first_of(":@") != std::string::npos)
+    refuse("':' and '@' are kept for refs, such as NAME:TAG");
+  if (printable(word) != word) refuse("it must be UTF-8, with no control characters");
+}
+
+}  // namespace
+
+void check_name(const std::string& name) {
+  check_word(name, "model name");
+}
+
+void check_tag(const std::string& tag) {
+  check_word(tag, "tag");
+  if (looks_like_number(tag))
+    throw ArgumentError(cat(quote(tag), " cannot be a tag: it reads as a version number"));
+}
+
+ParsedRef parse_ref(const std::string& ref) {
+  const std::size_t split = ref.find_first_of(":@");
+  ParsedRef parsed;
+  parsed.name = ref.substr(0, split);
+  check_name(parsed.name);
+  if (split == std::string::npos) return parsed;
+
+  parsed.text = ref.substr(split + 1);
+  if (ref[split] == '@') {
+    std::ranges::transform(parsed.text, parsed.text.begin(),
+                           [](char c) { return c >= 'A' && c <= 'F' ? static_cast<char>(c + 32) : c; });
+    if (parsed.text.empty() || parsed.text.find_first_not_of("0123456789abcdef") != std::string::npos) {
+      throw ArgumentError(
+          cat(quote(ref), " is not a ref: '@' must be followed by the first digits of an id"));
+    }
+    parsed.kind = ParsedRef::Kind::id_prefix;
+  } else if (looks_like_number(parsed.text)) {
+    // A number too large to parse stays 0, which no version has.
+    std::from_chars(parsed.text.data() + 1, parsed.text.data() + parsed.text.size(), parsed.number);
+    parsed.kind = ParsedRef::Kind::number;
+  } else {
+    check_tag(parsed.text);
+    parsed.kind = ParsedRef::Kind::tag;
+  }
+  return parsed;
+}
+
+}  // namespace mstore

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "arena/stored_model.hpp"
+#include "store/history.hpp"
+
+// Reading a store. Nothing here takes a lock, so everything here expects gc to move files meanwhile.
+namespace mstore {
+
+/// Empty if there is no such file.
+std::optional<Manifest> read_manifest(const StoreDirectory& store, const Digest& id);
+void write_manifest(const StoreDirectory& store, const Digest& id, const Description& description,
+                    const Placement& placement);
+[[noreturn]] void throw_missing_manifest(const StoreDirectory& store, const Digest& id);
+
+/// Null if the manifest is gone. A segment that is missing or damaged comes with its `problem`.
+std::shared_ptr<const StoredModel> open_by_id(const StoreDirectory& store, const Digest& id, bool may_map);
+
+struct Snapshot {
+  Version version;
+  Commit commit;
+  std::shared_ptr<const StoredModel> model;
+};
+
+/// Throws unless every segment is there.
+Snapshot open_snapshot(const StoreDirectory& store, const std::string& ref, bool may_map);
+
+}  // namespace mstore

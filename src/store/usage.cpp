@@ -1,0 +1,101 @@
+#include "store/usage.hpp"
+
+#include <algorithm>
+#include <set>
+#include <unordered_set>
+
+#include "store/census.hpp"
+#include "store/snapshot.hpp"
+
+namespace mstore {
+namespace {
+
+std::uint64_t bytes_under(const std::string& path) {
+  const std::optional<os::Status> status = os::status(path);
+  if (!status || !status->is_directory()) return status ? status->size : 0;
+  std::uint64_t total = 0;
+  for (const std::string& name : os::list_directory(path)) {
+    if (const auto file = os::status(path + "/" + name); file && file->is_regular()) total += file->size;
+  }
+  return total;
+}
+
+std::uint64_t collectable(const Census::Tally& tally) {
+  return tally.wasteful() ? tally.dead_bytes() : 0;
+}
+
+}  // namespace
+
+UsageReport measure_usage(const StoreDirectory& store) {
+  UsageReport report;
+  if (!store.exists()) return report;
+  const Census census = Census::take(store);
+  for (const Census::Name& name : census.names) {
+    report.names.push_back({name.name, name.versions, name.logical_bytes});
+    add_saturating(report.logical_bytes, name.logical_bytes);
+  }
+  std::map<std::pair<std::uint32_t, Digest>, std::uint64_t> held_alone;
+  for (const auto& [location, chunk] : census.live) {
+    if (chunk.user != Census::several) held_alone[{chunk.user, location.segment}] += chunk.length;
+  }
+  for (const auto& [holder, bytes] : held_alone) {
+    const Census::Tally& now = census.segments.at(holder.second);
+    const Census::Tally after{
+        .table_sound = now.table_sound, .chunk_bytes = now.chunk_bytes, .live_bytes = now.live_bytes - bytes};
+    report.names[holder.first].exclusive_bytes += bytes;
+    report.names[holder.first].freeable_bytes += collectable(after) - collectable(now);
+  }
+  std::ranges::sort(report.names, {}, &NameUsage::name);
+
+  for (const auto& segment : census.segments) report.stored_bytes += segment.second.chunk_bytes;
+  report.dead_bytes = census.dead_bytes();
+  for (const std::string& directory :
+       {store.root(), store.arena(), store.manifests(), store.refs(), store.tmp()}) {
+    report.disk_bytes += bytes_under(directory);
+  }
+  return report;
+}
+
+Sharing find_sharing(const StoreDirectory& store, const std::string& name, const Manifest& manifest) {
+  std::unordered_map<Location, bool> shared;
+  manifest.for_each_chunk([&](std::uint32_t, const ChunkRecord& chunk) {
+    if (!chunk.zero()) shared[manifest.location(chunk)] = false;
+  });
+
+  Sharing sharing;
+  std::set<std::string> sharers;
+  const auto compare = [&](const std::string& other_name, const Manifest& other) {
+    if (std::ranges::find_first_of(other.segments(), manifest.segments()) == other.segments().end()) return;
+    other.for_each_chunk([&](std::uint32_t, const ChunkRecord& chunk) {
+      const auto found = chunk.zero() ? shared.end() : shared.find(other.location(chunk));
+      if (found == shared.end()) return;
+      if (!std::exchange(found->second, true)) sharing.shared_bytes += chunk.length;
+      sharers.insert(other_name);
+    });
+  };
+  for (const Digest& hash : store.name_hashes()) {
+    try {
+      History history = History::read(store, hash);
+      if (history.name() == name) continue;
+      for (const Commit& commit : history.commits()) {
+        if (const std::optional<Manifest> other = read_manifest(store, commit.id))
+          compare(history.name(), *other);
+      }
+    } catch (const CorruptError&) {
+      // Damage to another model is for verify to report, and must not keep this one from being inspected.
+    }
+  }
+  sharing.names.assign(sharers.begin(), sharers.end());
+
+  const Description& description = manifest.description();
+  sharing.storages.resize(description.storages.size());
+  manifest.for_each_chunk([&](std::uint32_t storage, const ChunkRecord& chunk) {
+    if (!chunk.zero() && shared[manifest.location(chunk)]) sharing.storages[storage] += chunk.length;
+  });
+  for (std::size_t i = 0; i < sharing.storages.size(); ++i) {
+    sharing.storages[i] /= static_cast<double>(std::max<std::uint64_t>(description.storages[i].size(), 1));
+  }
+  return sharing;
+}
+
+}  // namespace mstore

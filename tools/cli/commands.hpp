@@ -1,0 +1,61 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "mstore/store.hpp"
+
+namespace mstore::cli {
+
+/// Everything that the command line can say; each command reads its own part.
+struct Arguments {
+  std::optional<std::string> store_path;
+  bool json = false;
+
+  /// The positional arguments, in order.
+  std::string first;
+  std::string second;
+  std::vector<std::string> many;
+
+  std::vector<std::string> select;
+  std::vector<std::string> tags;
+  std::vector<std::string> filters;
+  std::string format;
+  std::optional<std::string> expect;
+  std::optional<std::string> name;
+  std::optional<std::string> tensors;
+  std::vector<std::string> deletions;
+  std::vector<std::string> metadata;
+  std::vector<std::string> files;
+  std::size_t keep = 0;
+  double wait = 30;
+  bool all = false;
+  bool stats = false;
+  bool sizes = false;
+  bool dry_run = false;
+
+  Store store() const { return store_path ? Store(*store_path) : Store(); }
+  /// A file or a folder if there is one by this name, else a ref.
+  Model open(const std::string& target) const;
+};
+
+/// Each returns the exit status.
+int run_inspect(const Arguments& arguments);
+int run_import(const Arguments& arguments);
+int run_derive(const Arguments& arguments);
+int run_export(const Arguments& arguments);
+int run_convert(const Arguments& arguments);
+int run_cp(const Arguments& arguments);
+int run_ls(const Arguments& arguments);
+int run_log(const Arguments& arguments);
+int run_diff(const Arguments& arguments);
+int run_du(const Arguments& arguments);
+int run_verify(const Arguments& arguments);
+int run_tag(const Arguments& arguments);
+int run_untag(const Arguments& arguments);
+int run_rm(const Arguments& arguments);
+int run_prune(const Arguments& arguments);
+int run_gc(const Arguments& arguments);
+
+}  // namespace mstore::cli

@@ -1,0 +1,236 @@
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "api/plain.hpp"
+#include "base/arithmetic.hpp"
+#include "base/text.hpp"
+#include "commands.hpp"
+#include "folding.hpp"
+#include "formats/json.hpp"
+#include "model/layout.hpp"
+#include "model/names.hpp"
+#include "terminal.hpp"
+
+namespace mstore::cli {
+namespace {
+
+constexpr std::size_t most_rows = 200;
+
+/// A filter with no glob character matches anywhere in a name.
+bool passes(const std::vector<std::string>& filters, const std::string& name) {
+  return filters.empty() || matches_any(filters, name) ||
+         std::ranges::any_of(
+             filters, [&](const std::string& filter) { return name.find(filter) != std::string::npos; });
+}
+
+std::string percent(double part) {
+  return part > 0 && part < 0.005 ? "<1%"
+                                  : cat(std::lround(part < 1 ? std::min(part, 0.99) * 100 : 100), "%");
+}
+
+std::string shortened(const std::string& text, std::size_t most) {
+  if (text.size() <= most) return text;
+  while ((text[most] & 0xc0) == 0x80 && most > 0) --most;
+  return text.substr(0, most) + "...";
+}
+
+std::string histogram_text(const std::vector<std::uint64_t>& counts) {
+  constexpr std::array bars = {" ", "▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"};
+  const std::uint64_t highest = std::max<std::uint64_t>(std::ranges::max(counts), 1);
+  std::string text;
+  for (const std::uint64_t count : counts) text += bars.at(divide_up(count * 8, highest));
+  return text;
+}
+
+class Inspection {
+ public:
+  explicit Inspection(const Arguments& arguments)
+      : arguments_(arguments),
+        model_(arguments.open(arguments.first)),
+        all_(model_.infos()),
+        sizes_(model_.sizes()) {
+    if (model_.version()) sharing_ = arguments.store().sharing(*model_.version());
+    for (const TensorInfo& tensor : all_) {
+      if (passes(arguments.filters, tensor.name)) shown_.push_back(&tensor);
+      if (!tensor.tied_to) add_saturating(parameters_, element_count(tensor.shape));
+    }
+  }
+
+  void print_as_json() const {
+    Dict report{{"format", model_.format()},           {"id", id() ? Value(model_.id()) : Value()},
+                {"version", plain(model_.version())},  {"metadata", model_.metadata()},
+                {"files", plain(model_.file_names())}, {"parameters", parameters_}};
+    Value sizes = plain(sizes_);
+    for (Member& size : sizes.as<Dict>().members) report.members.push_back(std::move(size));
+    report.append("shared_bytes", sharing_.shared_bytes);
+    report.append("shared_with", plain(sharing_.names));
+    List tensors;
+    for (const TensorInfo* tensor : shown_) {
+      Dict& fields = tensors.items.emplace_back(plain(*tensor)).as<Dict>();
+      fields.append("shared", shared_part(*tensor));
+      if (arguments_.stats) fields.append("stats", plain(model_.stats(tensor->name)));
+    }
+    report.append("tensors", std::move(tensors));
+    print_json(report);
+  }
+
+  void print_as_text() const {
+    print(styled(printable(model_.version() ? model_.version()->ref() : arguments_.first), Style::bold));
+    print_summary();
+    print("");
+    if (shown_.empty())
+      return print(all_.empty() ? "no tensors" : cat("no tensor matches ", quote_some(arguments_.filters)));
+    arguments_.stats ? print_stats() : print_tensors();
+  }
+
+ private:
+  /// A foreign file's id would take reading all of it.
+  bool id() const { return model_.format() == "mstore"; }
+  double shared_part(const TensorInfo& tensor) const {
+    return sharing_.storages.empty() ? 0 : sharing_.storages[tensor.storage];
+  }
+
+  std::string dtypes_text() const {
+    std::map<DType, double> counts;
+    for (const TensorInfo& tensor : all_) {
+      if (!tensor.tied_to) counts[tensor.dtype] += static_cast<double>(element_count(tensor.shape));
+    }
+    std::vector<std::pair<DType, double>> ranked(counts.begin(), counts.end());
+    std::ranges::stable_sort(ranked, std::greater(), &std::pair<DType, double>::second);
+    std::vector<std::string> parts;
+    for (const auto& [dtype, count] : ranked) {
+      const bool mixed = ranked.size() > 1 && parameters_ > 0;
+      parts.push_back(
+          cat(info(dtype).name, mixed ? " " + percent(count / static_cast<double>(parameters_)) : ""));
+    }
+    return join(parts, ", ");
+  }
+
+  std::string savings_text() const {
+    std::vector<std::string> parts;
+    for (const auto& [bytes, cause] : {std::pair{sizes_.saved_by_ties, "ties"},
+                                       {sizes_.saved_by_views, "overlapping views"},
+                                       {sizes_.saved_by_equal_chunks, "equal chunks"},
+                                       {sizes_.saved_by_zeros, "zeros"}}) {
+      if (bytes > 0) parts.push_back(cat(size_text(bytes), " by ", cause));
+    }
+    return join(parts, ", ");
+  }
+
+  void print_summary() const {
+    Table table("ll");
+    const auto row = [&](const std::string& label, const std::string& text) {
+      if (!text.empty()) table.add({{"  " + label, Style::dim}, text});
+    };
+    row("format", model_.format());
+    if (id()) row("id", model_.id());
+    if (const std::optional<Version>& version = model_.version()) {
+      row("created", time_text(version->created));
+      row("tags", join(version->tags, ", "));
+    }
+    row("parameters", cat(count_text(parameters_), " in ", counted(all_.size(), "tensor")));
+    row("dtypes", dtypes_text());
+    row("size",
+        cat(size_text(sizes_.logical_bytes), " logical, ", size_text(sizes_.stored_bytes), " stored"));
+    row("saved", savings_text());
+    if (sharing_.shared_bytes > 0)
+      row("shared", cat(size_text(sharing_.shared_bytes), " with ", quote_some(sharing_.names)));
+
+    const auto rows = [&](const std::string& label, const std::vector<std::string>& lines) {
+      const std::size_t most = arguments_.all ? lines.size() : 10;
+      for (std::size_t i = 0; i < std::min(lines.size(), most); ++i) row(i == 0 ? label : "", lines[i]);
+      if (lines.size() > most) row("", cat("and ", lines.size() - most, " more"));
+    };
+    std::vector<std::string> lines;
+    for (const Member& member : model_.metadata().members) {
+      const auto* text = member.value.get_if<std::string>();
+      lines.push_back(
+          cat(key_text(member.key), " = ",
+              shortened(text != nullptr ? *text : to_json(member.value), arguments_.all ? 2000 : 80)));
+    }
+    rows("metadata", lines);
+    lines.clear();
+    for (const std::string& name : model_.file_names())
+      lines.push_back(cat(name, " (", size_text(model_.file_size(name)), ")"));
+    rows("files", lines);
+    table.print();
+  }
+
+  std::string marks(const TensorInfo& tensor, std::map<std::uint32_t, std::size_t>& groups) const {
+    std::vector<std::string> parts;
+    if (tensor.tied_to) parts.push_back("tied to " + *tensor.tied_to);
+    if (tensor.compacted)
+      parts.push_back(
+          cat("compacted #", groups.try_emplace(tensor.storage, groups.size() + 1).first->second));
+    if (const double part = shared_part(tensor); part > 0)
+      parts.push_back(part < 1 ? percent(part) + " shared" : "shared");
+    return join(parts, ", ");
+  }
+
+  void print_tensors() const {
+    std::map<std::uint32_t, std::size_t> groups;
+    std::vector<std::string> notes;
+    std::vector<Foldable> items;
+    for (const TensorInfo* tensor : shown_) {
+      notes.push_back(marks(*tensor, groups));
+      items.push_back({tensor->name, cat(info(tensor->dtype).name, shape_text(tensor->shape), notes.back(),
+                                         arguments_.all ? cat(" ", items.size()) : "")});
+    }
+    const std::vector<Fold> folds = fold(items);
+    const std::size_t rows = arguments_.all ? folds.size() : std::min(folds.size(), most_rows);
+    Table table("lllrl");
+    table.heading({"NAME", "DTYPE", "SHAPE", "SIZE"});
+    for (const Fold& row : std::span(folds).first(rows)) {
+      const TensorInfo& tensor = *shown_[row.members[0]];
+      table.add({row.name,
+                 std::string(info(tensor.dtype).name),
+                 shape_text(tensor.shape),
+                 cat(row.members.size() > 1 ? cat(row.members.size(), " x ") : "", size_text(tensor.nbytes)),
+                 {notes[row.members[0]], Style::cyan}});
+    }
+    table.print();
+    if (rows < folds.size())
+      print(cat("and ", count_text(folds.size() - rows), " more rows; use --all or --filter"));
+  }
+
+  void print_stats() const {
+    Table table("lllrrrrrl");
+    table.heading({"NAME", "DTYPE", "SHAPE", "MIN", "MAX", "MEAN", "NAN", "INF", "HISTOGRAM"});
+    for (const TensorInfo* tensor : shown_) {
+      const TensorStats stats = model_.stats(tensor->name);
+      const auto alarm = [](std::uint64_t count) {
+        return Table::Cell(count_text(count), count > 0 ? Style::red : Style::dim);
+      };
+      const auto number = [](double value) { return std::isnan(value) ? "-" : number_text(value); };
+      table.add({tensor->name,
+                 std::string(info(tensor->dtype).name),
+                 shape_text(tensor->shape),
+                 number(stats.min),
+                 number(stats.max),
+                 number(stats.mean),
+                 alarm(stats.nans),
+                 alarm(stats.infinities),
+                 {histogram_text(stats.histogram), Style::cyan}});
+    }
+    table.print();
+  }
+
+  const Arguments& arguments_;
+  Model model_;
+  std::vector<TensorInfo> all_;
+  std::vector<const TensorInfo*> shown_;
+  Sizes sizes_;
+  Sharing sharing_;
+  std::uint64_t parameters_ = 0;
+};
+
+}  // namespace
+
+int run_inspect(const Arguments& arguments) {
+  const Inspection inspection(arguments);
+  arguments.json ? inspection.print_as_json() : inspection.print_as_text();
+  return 0;
+}
+
+}  // namespace mstore::cli

@@ -1,0 +1,10 @@
+command = executable(
+  'mstore',
+  'commands.cpp',
+  'folding.cpp',
+  'inspect.cpp',
+  'main.cpp',
+  'terminal.cpp',
+  dependencies: core_dep,
+  install: true,
+)

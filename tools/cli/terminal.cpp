@@ -1,0 +1,160 @@
+#include "terminal.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <ctime>
+
+#include "base/text.hpp"
+#include "formats/json.hpp"
+
+namespace mstore::cli {
+namespace {
+
+using namespace std::chrono_literals;
+
+volatile std::sig_atomic_t caught_signal = 0;
+bool bar_showing = false;
+
+bool is_terminal(int descriptor) {
+  const char* kind = std::getenv("TERM");
+  return ::isatty(descriptor) != 0 && (kind == nullptr || std::string_view(kind) != "dumb");
+}
+
+void clear_bar() {
+  if (std::exchange(bar_showing, false)) std::fputs("\r\033[K", stderr);
+}
+
+std::size_t width_of(const std::string& text) {
+  return static_cast<std::size_t>(std::ranges::count_if(text, [](char c) { return (c & 0xc0) != 0x80; }));
+}
+
+std::string formatted(const char* format, int precision, double value) {
+  std::array<char, 64> text{};
+  std::snprintf(text.data(), text.size(), format, precision, value);
+  return text.data();
+}
+
+}  // namespace
+
+std::string styled(const std::string& text, Style style) {
+  static const bool coloured = [] {
+    const char* refusal = std::getenv("NO_COLOR");
+    return is_terminal(STDOUT_FILENO) && (refusal == nullptr || *refusal == '\0');
+  }();
+  constexpr std::array codes = {"", "1", "2", "31", "32", "33", "36"};
+  if (!coloured || style == Style::plain || text.empty()) return text;
+  return cat("\033[", codes.at(static_cast<std::size_t>(style)), "m", text, "\033[0m");
+}
+
+void print(const std::string& line) {
+  if (caught_signal != 0) throw Interrupted{caught_signal};
+  clear_bar();
+  std::fwrite(line.data(), 1, line.size(), stdout);
+  std::fputc('\n', stdout);
+}
+
+void print_json(const Value& value) {
+  print(to_json(value, 2));
+}
+
+std::string size_text(std::uint64_t bytes) {
+  if (bytes < 1024) return cat(bytes, " B");
+  constexpr std::array units = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
+  auto value = static_cast<double>(bytes);
+  std::size_t unit = 0;
+  for (; value >= 1024; value /= 1024) ++unit;
+  return cat(formatted("%.*f", value < 10 ? 2 : 1, value), " ", units.at(unit));
+}
+
+std::string count_text(std::uint64_t count) {
+  std::string digits = std::to_string(count);
+  for (std::size_t end = digits.size(); end > 3; end -= 3) digits.insert(end - 3, ",");
+  return digits;
+}
+
+std::string counted(std::uint64_t count, const std::string& noun) {
+  return cat(count_text(count), " ", noun, count == 1 ? "" : "s");
+}
+
+std::string number_text(double value) {
+  return formatted("%.*g", 4, value);
+}
+
+std::string time_text(std::chrono::system_clock::time_point time) {
+  const std::time_t seconds = std::chrono::system_clock::to_time_t(time);
+  std::tm local{};
+  ::localtime_r(&seconds, &local);
+  std::array<char, 64> text{};
+  std::strftime(text.data(), text.size(), "%Y-%m-%d %H:%M:%S", &local);
+  return text.data();
+}
+
+void Table::heading(const std::vector<std::string>& titles) {
+  std::vector<Cell>& row = rows_.emplace_back();
+  for (const std::string& title : titles) row.emplace_back(title, Style::dim);
+}
+
+void Table::add(std::vector<Cell> cells) {
+  for (Cell& cell : cells) cell.text = printable(cell.text);
+  rows_.push_back(std::move(cells));
+}
+
+void Table::print() const {
+  // One very long cell must not push every other row's columns off the screen.
+  constexpr std::size_t widest = 80;
+  std::vector<std::size_t> widths(alignments_.size());
+  for (const std::vector<Cell>& row : rows_) {
+    for (std::size_t i = 0; i < row.size(); ++i)
+      widths[i] = std::clamp(width_of(row[i].text), widths[i], widest);
+  }
+  for (const std::vector<Cell>& row : rows_) {
+    std::string line;
+    for (std::size_t i = 0; i < row.size(); ++i) {
+      const std::string padding(widths[i] - std::min(widths[i], width_of(row[i].text)), ' ');
+      const std::string text = styled(row[i].text, row[i].style);
+      line += alignments_[i] == 'r' ? cat(padding, text, "  ") : cat(text, padding, "  ");
+    }
+    cli::print(line.substr(0, line.find_last_not_of(' ') + 1));
+  }
+}
+
+Console::Console()
+    : next_(std::chrono::steady_clock::now() + 200ms),
+      monitor_([this](const Progress& progress) { show(progress); },
+               [](const std::string& message) {
+                 clear_bar();
+                 std::fprintf(stderr, "mstore: warning: %s\n", message.c_str());
+               }) {
+  struct sigaction action {};
+  action.sa_handler = [](int signal) { caught_signal = signal; };
+  // A second signal ends the process at once.
+  action.sa_flags = static_cast<int>(SA_RESETHAND);
+  for (const int signal : {SIGINT, SIGTERM}) ::sigaction(signal, &action, nullptr);
+}
+
+Console::~Console() {
+  clear_bar();
+}
+
+void Console::show(const Progress& progress) {
+  if (caught_signal != 0) throw Interrupted{caught_signal};
+  static const bool visible = is_terminal(STDERR_FILENO);
+  if (!visible || std::chrono::steady_clock::now() < next_) return;
+  next_ = std::chrono::steady_clock::now() + 100ms;
+  std::string line(progress.activity);
+  if (progress.total > 0) {
+    constexpr std::uint64_t width = 24;
+    const std::uint64_t filled = std::min(width, progress.done * width / progress.total);
+    line += cat(" [", std::string(filled, '#'), std::string(width - filled, '-'), "] ",
+                size_text(progress.done), " of ", size_text(progress.total));
+  }
+  std::fprintf(stderr, "\r%s\033[K", line.c_str());
+  bar_showing = true;
+}
+
+}  // namespace mstore::cli
