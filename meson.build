@@ -25,7 +25,10 @@ endif
 
 flatc = find_program('flatc', required: false)
 sqlite = dependency('sqlite3', required: false)
+zlib = dependency('zlib', required: false)
 found = {
+  'zlib1g-dev': zlib.found(),
+  'libprotozero-dev': cpp.has_header('protozero/pbf_reader.hpp'),
   'flatbuffers-compiler': flatc.found(),
   'libsqlite3-dev': sqlite.found(),
   'libflatbuffers-dev': cpp.has_header('flatbuffers/flatbuffers.h'),

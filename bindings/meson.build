@@ -4,6 +4,8 @@ if swig.found()
   facade = static_library(
     'facade',
     'swig/facade.cpp',
+    'swig/graph_facade.cpp',
+    'swig/transform_facade.cpp',
     dependencies: core_dep,
     gnu_symbol_visibility: 'inlineshidden',
     pic: true,

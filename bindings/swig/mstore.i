@@ -2,6 +2,11 @@
 // `host::to_value`, `to_text`, `to_path`, `from_value` and `raise`, and says how a call is wrapped.
 %include "language.i"
 
+%{
+#include "graph_facade.hpp"
+#include "transform_facade.hpp"
+%}
+
 %define CONVERTED(TYPE, CONVERT)
 %typemap(in) const TYPE& (TYPE converted) {
   if (!mstore::host::attempt([&] { converted = mstore::host::CONVERT($input); })) SWIG_fail;
@@ -33,3 +38,5 @@ RETURNED(std::string)
 %newobject to_float;
 
 %include "facade.hpp"
+%include "graph_facade.hpp"
+%include "transform_facade.hpp"

@@ -11,5 +11,6 @@
 #include "mstore/reports.hpp"
 #include "mstore/store.hpp"
 #include "mstore/tensor.hpp"
+#include "mstore/transform.hpp"
 #include "mstore/value.hpp"
 #include "mstore/version.hpp"

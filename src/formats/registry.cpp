@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "base/text.hpp"
+#include "formats/bigdl/format.hpp"
+#include "formats/mxnet/format.hpp"
 #include "formats/safetensors.hpp"
 #include "formats/shard_index.hpp"
 
@@ -40,9 +42,14 @@ std::string what_it_is(std::string_view bytes) {
 }  // namespace
 
 std::span<const Format> formats() {
-  static const std::vector<Format> all = {
-      {"safetensors", {".safetensors"}, safetensors::recognise, safetensors::read, safetensors::write},
-  };
+  static const std::vector<Format> all = [] {
+    std::vector<Format> list = {
+        {"safetensors", {".safetensors"}, safetensors::recognise, safetensors::read, safetensors::write},
+    };
+    for (const std::vector<Format>& family : {mxnet::formats(), bigdl::formats()})
+      list.insert(list.end(), family.begin(), family.end());
+    return list;
+  }();
   return all;
 }
 

@@ -126,6 +126,7 @@ int run_export(const Arguments& arguments) {
 }
 
 int run_convert(const Arguments& arguments) {
+  if (arguments.quantize) return run_quantize(arguments);
   return report_paths(arguments,
                       convert(arguments.first, arguments.second, arguments.format, arguments.select));
 }

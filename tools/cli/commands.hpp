@@ -34,6 +34,7 @@ struct Arguments {
   bool stats = false;
   bool sizes = false;
   bool dry_run = false;
+  bool quantize = false;
 
   Store store() const { return store_path ? Store(*store_path) : Store(); }
   /// A file or a folder if there is one by this name, else a ref.
@@ -46,6 +47,7 @@ int run_import(const Arguments& arguments);
 int run_derive(const Arguments& arguments);
 int run_export(const Arguments& arguments);
 int run_convert(const Arguments& arguments);
+int run_quantize(const Arguments& arguments);
 int run_cp(const Arguments& arguments);
 int run_ls(const Arguments& arguments);
 int run_log(const Arguments& arguments);

@@ -122,6 +122,8 @@ class CommandLine {
                 "convert model.safetensors model.mstore",
                 {{"IN", "A file, a shard index or a folder"}, {"OUT", "A file, or a new or empty folder"}});
     add_format(convert);
+    convert.add_flag("--quantize", arguments.quantize,
+                     "Store matrices as per-row int8, and report size and error");
     repeatable(convert, "--select", arguments.select, "GLOB", "Only these files of a folder");
 
     command("cp", run_cp, "Copy versions to another store, sending only what it lacks",

@@ -4,6 +4,7 @@ command = executable(
   'folding.cpp',
   'inspect.cpp',
   'main.cpp',
+  'quantize.cpp',
   'terminal.cpp',
   dependencies: core_dep,
   install: true,

@@ -29,6 +29,7 @@ from mstore._reports import (
     VerifyReport,
 )
 from mstore._store import Store, Writer
+from mstore._transforms import *  # noqa: F403
 from mstore._version import Version
 
 __version__: str = _library.library_version()

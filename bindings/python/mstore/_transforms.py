@@ -1,0 +1,3 @@
+"""Rearranging and quantising tensors."""
+
+__all__: list[str] = []

@@ -1,0 +1,5 @@
+#pragma once
+
+#ifndef SWIG
+#include "facade.hpp"
+#endif

@@ -1,0 +1,5 @@
+#pragma once
+
+#include "mstore/value.hpp"
+
+namespace mstore {}  // namespace mstore

@@ -1,0 +1,8 @@
+sources = files(
+  'derive.cpp',
+  'files.cpp',
+  'plain.cpp',
+  'sources.cpp',
+  'store.cpp',
+  'writer.cpp',
+)

@@ -1,0 +1,7 @@
+sources = files(
+  'digest.cpp',
+  'error.cpp',
+  'parallel.cpp',
+  'report.cpp',
+  'text.cpp',
+)
