@@ -107,9 +107,9 @@ class MSTORE_API Value {
   /// None.
   Value() = default;
   template <typename T>
-  requires(!std::integral<std::remove_cvref_t<T>> && !std::same_as<std::remove_cvref_t<T>, Value> &&
-           std::constructible_from<Variant, T>) Value(T&& value)
-      : value_(std::forward<T>(value)) {}
+    requires(!std::integral<std::remove_cvref_t<T>> && !std::same_as<std::remove_cvref_t<T>, Value> &&
+             std::constructible_from<Variant, T>)
+  Value(T&& value) : value_(std::forward<T>(value)) {}
   template <std::integral T>
   Value(T number) {
     if constexpr (std::same_as<T, bool>) {

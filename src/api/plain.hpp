@@ -24,7 +24,8 @@ Value plain(const UsageReport& report);
 Value plain(const GcReport& report);
 
 template <typename T>
-requires std::is_arithmetic_v<T> || std::same_as<T, std::string> Value plain(const T& value) {
+  requires std::is_arithmetic_v<T> || std::same_as<T, std::string>
+Value plain(const T& value) {
   return value;
 }
 

@@ -31,7 +31,7 @@ bool Status::is_regular() const {
 }
 
 std::optional<Status> status(const std::string& path) {
-  struct stat raw {};
+  struct stat raw{};
   if (::stat(path.c_str(), &raw) == 0) return status_from(raw);
   if (errno == ENOENT || errno == ENOTDIR) return {};
   throw SystemError(errno, "examine", path);
@@ -104,7 +104,7 @@ std::optional<File> File::open_if_present(const std::string& path) {
 }
 
 Status File::status() const {
-  struct stat raw {};
+  struct stat raw{};
   if (::fstat(descriptor_, &raw) != 0) throw SystemError(errno, "examine", path_);
   return status_from(raw);
 }

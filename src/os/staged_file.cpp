@@ -41,7 +41,7 @@ std::string follow_links(const std::string& path) {
 
 StagedFile::StagedFile(File file, std::string destination)
     : file_(std::move(file)), destination_(std::move(destination)), owner_(::getpid()) {
-  struct stat replaced {};
+  struct stat replaced{};
   if (::stat(destination_.c_str(), &replaced) == 0) ::fchmod(file_.descriptor(), replaced.st_mode & 0777);
 }
 

@@ -130,7 +130,7 @@ Console::Console()
                  clear_bar();
                  std::fprintf(stderr, "mstore: warning: %s\n", message.c_str());
                }) {
-  struct sigaction action {};
+  struct sigaction action{};
   action.sa_handler = [](int signal) { caught_signal = signal; };
   // A second signal ends the process at once.
   action.sa_flags = static_cast<int>(SA_RESETHAND);
