@@ -1,0 +1,200 @@
+"""The mstore command."""
+
+import os
+import pty
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import mstore
+
+ROOT = Path(__file__).resolve().parents[2]
+COMMANDS = ["inspect", "import", "derive", "export", "convert", "cp", "ls", "log", "diff", "du", "verify", "tag", "untag", "rm", "prune", "gc"]
+
+
+@pytest.fixture
+def model(store):
+    random, flat = np.random.default_rng(0), np.arange(8.0)
+    tree = {"wte": random.random((100, 8), np.float32), "q": flat[:4], "k": flat[4:]}
+    tree |= {f"h.{i}.attn.weight": random.random((8, 8), np.float32) for i in range(12)} | {"head": tree["wte"]}
+    store.save("base", {"wte": tree["wte"]})
+    return store.save("gpt", tree, metadata={"note": "hello"}, files={"config.json": b"{}"}, tags=["best"])
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_shows_an_example(cli, command):
+    assert re.search(rf"Example:\s+mstore .*{command}", cli(command, "--help").stdout)
+
+
+@pytest.mark.parametrize("page", ["mstore.1", "mstore.bash"])
+def test_the_manual_page_and_the_completion_know_every_command_and_option(cli, page):
+    text = (ROOT / "tools" / "cli" / page).read_text().replace("\\-", "-")
+    listed = re.findall(r"^  ([a-z]+)  ", cli("--help").stdout, re.MULTILINE)
+    assert sorted(listed) == sorted(COMMANDS)
+    for command in listed:
+        assert command in text
+        # The completion asks the command itself for its options.
+        options = re.findall(r"--[a-z-]+", cli(command, "--help").stdout) if page == "mstore.1" else []
+        assert [option for option in options if option not in text] == []
+
+
+def test_completion_offers_commands_options_and_names(model):
+    def complete(*words):
+        script = f'source "$0"; COMP_WORDS=("$@"); COMP_CWORD={len(words)}; _mstore; echo "${{COMPREPLY[*]}}"'
+        command = ["bash", "-c", script, ROOT / "tools/cli/mstore.bash", "mstore", *words]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+
+    assert (complete("ins"), complete("prune", "--k"), complete("log", "g")) == (["inspect"], ["--keep"], ["gpt"])
+
+
+@pytest.mark.parametrize(
+    "arguments", [[], ["frobnicate"], ["inspect"], ["prune", "m"], ["prune", "m", "--keep", "-1"], ["cp", "m"]]
+)
+def test_bad_usage_exits_with_2(cli, arguments):
+    done = cli(*arguments, status=2)
+    assert (done.stdout, bool(done.stderr)) == ("", True)
+
+
+def test_version(cli):
+    assert cli("--version").stdout == f"mstore {mstore.__version__}\n"
+
+
+def test_inspect_summarises_folds_and_marks(cli, model):
+    text = cli("inspect", "gpt").stdout
+    for pattern in (
+        r"parameters +1,576 in 16 tensors",
+        r"saved +3\.12 KiB by ties",
+        r"shared +3\.12 KiB with 'base'",
+        r"h\.\[0-11\]\.attn\.weight +float32 +\[8, 8\] +12 x 256 B",
+        r"head .* tied to wte, shared",
+        r"k .* compacted #1",
+        r"note = hello",
+        model.id,
+    ):
+        assert re.search(pattern, text), text
+    assert cli("inspect", "gpt", "--all").stdout.count(".attn.") == 12
+    assert "wte" not in cli("inspect", "gpt", "--filter", "attn").stdout
+
+
+def test_a_fold_names_only_tensors_that_exist(cli, store):
+    store.save("m", {f"l.{i}.e.{j}": np.ones(1) for i, j in [(0, 0), (0, 1), (0, 3), (1, 0)]})
+    assert re.findall(r"^l\S+", cli("inspect", "m").stdout, re.MULTILINE) == ["l.0.e.[0-1,3]", "l.1.e.0"]
+
+
+def test_inspect_as_json(cli, model):
+    report = cli("inspect", "gpt:best", "--json")
+    assert (report["format"], report["id"], report["metadata"], report["files"]) == (
+        "mstore",
+        model.id,
+        {"note": "hello"},
+        ["config.json"],
+    )
+    assert report["logical_bytes"] - report["stored_bytes"] == 3200
+    head = {"name": "head", "dtype": "float32", "shape": [100, 8], "nbytes": 3200, "storage": 0, "tied_to": "wte"}
+    assert report["tensors"][-1].items() >= head.items()
+
+
+def test_stats_count_what_is_not_finite(cli, store):
+    store.save("m", {"x": np.array([1, 3, np.nan, np.inf, -np.inf])}, metadata={"nan": np.nan, "big": -(2**70)})
+    report = cli("inspect", "m", "--stats", "--json")
+    assert report["metadata"] == {"nan": "NaN", "big": -(2**70)}
+    assert report["tensors"][0]["stats"].items() >= {"min": 1, "max": 3, "mean": 2, "nans": 1, "infinities": 2}.items()
+
+
+def test_inspect_reads_no_tensor_bytes(cli, tmp_path):
+    size = 1 << 40
+    header = b'{"x":{"dtype":"U8","shape":[%d],"data_offsets":[0,%d]}}' % (size, size)
+    (path := tmp_path / "sparse").write_bytes(len(header).to_bytes(8, "little") + header)
+    os.truncate(path, path.stat().st_size + size)
+    assert "1.00 TiB logical" in cli("inspect", path).stdout
+    path.unlink()
+
+
+def test_control_characters_are_escaped(cli, store):
+    store.save("m", {"a\x1b[2J\n\x9b": np.ones(1)}, metadata={"\x1b]0;": "\x07"}, files={"\x1b": b""})
+    store.save("m", {})
+    for text in (cli("inspect", "m:v1").stdout, cli("diff", "m:v1", "m", status=1).stdout):
+        assert r"a\x1b[2J\x0a\xc2\x9b" in text
+        assert not set(text) & set("\x1b\x07\x9b")
+    assert cli("inspect", "m:v1", "--json")["tensors"][0]["name"] == "a\x1b[2J\n\x9b"
+
+
+@pytest.mark.parametrize(("no_color", "coloured"), [("", True), ("1", False)])
+def test_colour_is_for_terminals(cli, model, no_color, coloured):
+    reading, writing = pty.openpty()
+    subprocess.run(
+        ["mstore", "ls"], stdout=writing, env=os.environ | {"TERM": "xterm", "NO_COLOR": no_color}, check=True
+    )
+    assert (b"\x1b[" in os.read(reading, 10000)) == coloured
+    assert "\x1b" not in cli("ls").stdout
+    os.close(reading)
+    os.close(writing)
+
+
+def test_an_existing_path_wins_over_a_ref(cli, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "did you mean 'gpt'" in cli("inspect", "gtp", status=1).stderr
+    file_id = mstore.save_file({}, "gpt")
+    assert cli("inspect", "gpt", "--json")["id"] == file_id
+
+
+def test_a_session_from_import_to_gc(cli, store, tmp_path):
+    mstore.save_file({"w": np.arange(1000.0), "b": np.ones(2)}, source := tmp_path / "with space.mstore")
+    mstore.save_file({"b": np.zeros(2)}, patch := tmp_path / "patch.mstore")
+    assert cli("convert", source, tmp_path / "m.safetensors", "--json") == [str(tmp_path / "m.safetensors")]
+    assert cli("import", tmp_path / "m.safetensors", "m", "--tag", "base", "--expect", "absent", "--json")["tags"] == [
+        "base"
+    ]
+    cli("import", source, "m", "--expect", "absent", status=1)
+    assert cli("derive", "m", "--tensors", patch, "--metadata", "k=v", "--json")["bytes_added"] == 16
+    assert cli("diff", source, "m:base").stdout == "identical\n"
+    assert cli("diff", "m:base", "m", "--json", status=1)["changed"] == ["b"]
+    assert "2 of 2 elements" in cli("diff", "m:base", "m", "--sizes", status=1).stdout
+    cli("tag", "m", "best")
+    assert [(row["name"], row["versions"]) for row in cli("--json", "ls")] == [("m", 2)]
+    assert [row["tags"] for row in cli("log", "m", "--json")] == [["best"], ["base"]]
+    cli("cp", "m:base", "m", tmp_path / "backup")
+    assert (
+        cli("--store", tmp_path / "backup", "du", "--json")["stored_bytes"]
+        == cli("du", "--json")["stored_bytes"]
+        == 8032
+    )
+    cli("export", "m:best", tmp_path / "out")
+    assert mstore.load_file(tmp_path / "out")["b"].tolist() == [0, 0]
+    cli("untag", "m", "base")
+    assert [row["ref"] for row in cli("prune", "m", "--keep", "1", "--json")] == ["m:v1"]
+    cli("rm", "m", status=2)
+    cli("rm", "m", "--all")
+    assert cli("gc", "-n", "--json")["freed_bytes"] == cli("gc", "--json")["freed_bytes"] > 8032
+    assert store.usage().stored_bytes == 0
+
+
+def test_verify_exits_with_1_on_damage(cli, store, model):
+    assert cli("verify").stdout.startswith("ok")
+    path, offset, _ = store.open("gpt").locate("q")
+    with open(path, "r+b") as file:
+        os.pwrite(file.fileno(), b"\xff", offset)
+    assert "damaged 'q' in gpt:v1" in cli("verify", status=1).stdout
+    assert not cli("verify", store.path, "--json", status=1)["ok"]
+    cli("verify", "base")
+
+
+def test_a_closed_pipe_is_quiet_and_a_full_disk_is_not(store):
+    store.save("m", [np.ones(1) for _ in range(20000)])
+    piped = subprocess.run("mstore inspect m --all | head -n 1", shell=True, capture_output=True, check=False)
+    assert (piped.stdout, piped.stderr) == (b"m:v1\n", b"")
+    full = subprocess.run("mstore ls > /dev/full", shell=True, capture_output=True, check=False)
+    assert (full.returncode, b"No space left" in full.stderr) == (1, True)
+
+
+def test_the_quickstart_runs(tmp_path, build_dir):
+    environment = os.environ | {"PERL5LIB": str(build_dir / "bindings/perl/lib")}
+    command = [sys.executable, ROOT / "examples/quickstart.py", tmp_path]
+    text = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
+    together, copies = map(float, re.search(r"together (\S+) MiB .* take (\S+) MiB", text).groups())
+    assert "layers.[0-6].down.weight" in text
+    assert together < 0.3 * copies

@@ -1,0 +1,36 @@
+"""Checks that includes run one way, and that the public headers show no dependency."""
+
+import re
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+MAY_USE = {
+    "base": set(),
+    "os": {"base"},
+    "model": {"base"},
+    "transform": {"base", "model"},
+    "graph": {"base", "model"},
+    "arena": {"base", "os", "model"},
+    "store": {"base", "os", "model", "arena"},
+    "formats": {"base", "os", "model", "graph", "transform"},
+    "api": {"base", "os", "model", "graph", "transform", "arena", "store", "formats"},
+}
+
+
+def faults(root: Path) -> list[str]:
+    found = []
+    for source in sorted((root / "src").rglob("*.?pp")):
+        layer = source.relative_to(root / "src").parts[0]
+        for used in re.findall(r'#include "(\w+)/', source.read_text()):
+            if used not in MAY_USE.get(layer, set()) | {layer, "mstore"}:
+                found.append(f"{source.relative_to(root)}: {layer} must not include {used}")
+    for header in sorted((root / "include").rglob("*.hpp")):
+        for used in re.findall(r'#include ["<](\S*[./]\S*)[">]', header.read_text()):
+            if not used.startswith("mstore/"):
+                found.append(f"{header.relative_to(root)}: a public header must not include {used}")
+    return found
+
+
+if __name__ == "__main__":
+    sys.exit("\n".join(faults(ROOT)) or None)

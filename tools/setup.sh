@@ -1,0 +1,75 @@
+# shellcheck shell=bash
+# Sourced by quickstart, check and bench: installs what is missing, and builds under build/.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=$root/build/venv
+export PATH=$venv/bin:$PATH MSTORE_BUILD=$root/build/release
+export PERL5LIB=$MSTORE_BUILD/bindings/perl/lib${PERL5LIB:+:$PERL5LIB}
+# The wheel and the Meson build compile the same core; relative paths let ccache see that.
+export CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+unset PYTHONPATH
+
+say() {
+  printf '\n== %s\n' "$*"
+}
+
+# Shows a command's output only if it fails.
+quietly() {
+  local output
+  output=$("$@" 2>&1) || {
+    printf '%s\n' "$output" | tail -n 200 >&2
+    return 1
+  }
+}
+
+# Takes files that list Debian packages.
+install_debian() {
+  local package missing=() as_root=()
+  while read -r package; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+  done < <(grep -hv -e '^#' -e '^$' "$@")
+  ((${#missing[@]} > 0)) || return 0
+  say "installing ${missing[*]}"
+  if ((EUID != 0)); then
+    as_root=(sudo)
+    command -v sudo >/dev/null || {
+      echo "as root, run: apt-get install ${missing[*]}" >&2
+      return 1
+    }
+  fi
+  quietly "${as_root[@]}" apt-get update &&
+    quietly "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends "${missing[@]}"
+}
+
+# Takes a virtual environment's folder, then requirements files.
+install_python() {
+  local folder=$1 file arguments=()
+  shift
+  for file; do arguments+=(-r "$file"); done
+  [[ -x $folder/bin/pip ]] || python3 -m venv "$folder" || return
+  quietly "$folder/bin/pip" install --no-compile "${arguments[@]}"
+}
+
+# Takes a build's name, then Meson's options.
+configure() {
+  local folder=$root/build/$1 again=()
+  shift
+  [[ -f $folder/build.ninja ]] && again=(--reconfigure)
+  quietly meson setup "${again[@]}" "$folder" "$root" "$@"
+}
+
+compile() {
+  local folder=$root/build/$1
+  shift
+  quietly ninja -C "$folder" -j "$(nproc)" "$@"
+}
+
+# Builds the library, the command and the Perl module, and installs the Python package. Takes Meson's options.
+build_everything() {
+  local option wheel_options=()
+  for option; do [[ $option == -Dtests=* ]] || wheel_options+=("-Csetup-args=$option"); done
+  say "building (a few minutes, the first time)"
+  configure release -Dperl=enabled "$@" && compile release &&
+    quietly pip install --no-build-isolation --no-deps --force-reinstall "-Cbuild-dir=$root/build/wheel" \
+      "-Ccompile-args=-j$(nproc)" "${wheel_options[@]}" "$root"
+}
