@@ -15,9 +15,11 @@ class Loader:
         if framework not in _IS_TORCH:
             raise ArgumentError(f"there is no framework {framework!r}; choose 'numpy' or 'torch'")
         self.torch = _IS_TORCH[framework]
-        self.device = None if device is None or str(device) == "cpu" else device
+        self.device = None if device is None or str(device).partition(":")[0] == "cpu" else device
         if self.device is not None and self.torch is False:
             raise ArgumentError(f"NumPy has no device {device!r}; use framework='torch'")
+        if self.device is not None:
+            self.torch = True
         #: Shared storages and tied tensors, so that each is made once.
         self.cache: dict[Any, Any] = {}
 

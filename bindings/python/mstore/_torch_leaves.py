@@ -22,6 +22,8 @@ def lower(value: Any, dtype_code: Callable[[Any], int | None]) -> tuple[Any, ...
     """See `mstore._leaves.lower`."""
     if not isinstance(value, torch.Tensor):
         return "composite", "torch.constant", {}, {"name": str(value).removeprefix("torch.")}
+    if torch.nn.parameter.is_lazy(value):
+        raise TypeError("it belongs to a lazy module, and has no values until the first forward")
     if type(value) not in (torch.Tensor, torch.nn.Parameter):
         raise TypeError(f"{type(value).__name__} is a tensor subclass; save a plain tensor of its values")
     if value.is_meta:
@@ -30,10 +32,11 @@ def lower(value: Any, dtype_code: Callable[[Any], int | None]) -> tuple[Any, ...
         return _lower_sparse(value)
     if value.dtype in _QUANTIZED:
         return _lower_quantized(value)
-    code = dtype_code(value.dtype)
-    if value.is_cpu or value.is_nested or value.layout != torch.strided or code is None:
+    if (code := dtype_code(value.dtype)) is None:
+        raise TypeError(f"mstore does not hold {value.dtype}; convert the tensor to another dtype")
+    if value.is_nested or value.layout != torch.strided:
         kind = "nested" if value.is_nested else value.layout
-        raise TypeError(f"mstore does not hold a {kind} tensor of {value.dtype}; convert it to a dense one")
+        raise TypeError(f"mstore does not hold a {kind} tensor; convert it to a dense one")
     return lower_remote(value, code)
 
 
@@ -49,7 +52,8 @@ def lower_remote(tensor: Any, code: int) -> tuple[Any, ...]:
 
     def read(offset: int, length: int) -> bytes:
         part = _elements(values, offset // size, (offset + length) // size)
-        return bytes(part.resolve_conj().resolve_neg().contiguous().cpu().view(torch.uint8).numpy())
+        fetched = torch.empty(part.shape, dtype=part.dtype, device="cpu").copy_(part)
+        return bytes(fetched.view(torch.uint8).numpy())
 
     view = (tensor.device, tensor.data_ptr(), code, shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
     parameter = isinstance(tensor, torch.nn.Parameter)
@@ -107,13 +111,16 @@ def _restore(composite: Composite) -> Any:
         constant = vars(torch)[attrs["name"]]
         return constant if isinstance(constant, torch.dtype | torch.qscheme) else composite
     if kind == "torch.quantized":
+        if parts["values"].is_meta:
+            return composite
         if "axis" in attrs:
             per_channel = (parts["scales"], parts["zero_points"], attrs["axis"])
             return torch._make_per_channel_quantized_tensor(parts["values"], *per_channel)
         return torch._make_per_tensor_quantized_tensor(parts["values"], attrs["scale"], attrs["zero_point"])
     arrays = [parts[name] for name in _SPARSE_PARTS[kind]]
     # Unchecked indices from a file would let torch write anywhere.
-    options: dict[str, Any] = {"size": attrs["shape"], "check_invariants": True}
+    device = parts["values"].device
+    options: dict[str, Any] = {"size": attrs["shape"], "device": device, "check_invariants": device.type != "meta"}
     if kind == "torch.sparse_coo":
         sparse = torch.sparse_coo_tensor(*arrays, is_coalesced=attrs.get("coalesced"), **options)
     else:
