@@ -13,7 +13,8 @@ import pytest
 import mstore
 
 ROOT = Path(__file__).resolve().parents[2]
-COMMANDS = ["inspect", "import", "derive", "export", "convert", "cp", "ls", "log", "diff", "du", "verify", "tag", "untag", "rm", "prune", "gc"]
+COMMANDS = ["inspect", "import", "derive", "export", "convert", "cp", "ls"]
+COMMANDS += ["log", "diff", "du", "verify", "tag", "untag", "rm", "prune", "gc"]
 
 
 @pytest.fixture

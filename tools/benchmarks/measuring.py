@@ -1,0 +1,79 @@
+"""What the suites share: timing, the page cache, workloads and rows."""
+
+import gc
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+RUNS = int(os.environ.get("MSTORE_BENCH_RUNS", "5"))
+SCALE = float(os.environ.get("MSTORE_BENCH_SCALE", "1"))
+GIB = 1 << 30
+
+
+def timed(work: Callable[[], Any]) -> tuple[float, Any]:
+    """Milliseconds, and the result, whose release is not timed."""
+    gc.collect(0)
+    start = time.perf_counter()
+    result = work()
+    return (time.perf_counter() - start) * 1000, result
+
+
+def interleave(cases: dict[str, Callable[[], float]], runs: int = RUNS) -> dict[str, list[float]]:
+    samples = defaultdict(list)
+    for _ in range(runs):
+        for name, case in cases.items():
+            samples[name].append(case())
+    return samples
+
+
+def files_under(path: Path) -> list[Path]:
+    return [path] if path.is_file() else [file for file in path.rglob("*") if file.is_file()]
+
+
+def evict(path: Path) -> None:
+    for file in files_under(path):
+        with file.open("rb") as opened:
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def fsync(path: Path) -> None:
+    with path.open("rb") as opened:
+        os.fsync(opened.fileno())
+
+
+def touch(arrays: Iterable[Any]) -> int:
+    """Reads one byte of every page, and returns their sum."""
+    return sum(int(np.asarray(array).reshape(-1).view(np.uint8)[::4096].sum()) for array in arrays)
+
+
+def random_arrays(count: int, each_bytes: int, seed: int = 0) -> dict[str, Any]:
+    """Distinct float16 matrices of finite values, each in a buffer of its own."""
+    random = np.random.default_rng(seed)
+    rows = max(each_bytes // 2048, 1)
+    return {
+        f"model.layers.{i}.weight": (random.bit_generator.random_raw(rows * 256) & 0xBBFF_BBFF_BBFF_BBFF)
+        .view(np.float16)
+        .reshape(rows, 1024)
+        for i in range(count)
+    }
+
+
+def large(times: float = 1) -> dict[str, Any]:
+    """Workload L: 300 tensors, 1 GiB."""
+    return random_arrays(300, int(GIB * times * SCALE) // 300)
+
+
+def small(times: float = 1) -> dict[str, Any]:
+    """Workload S: 50,000 tensors of 4 KiB."""
+    return random_arrays(int(50_000 * times * SCALE), 4096)
+
+
+def row(
+    name: str, ours: list[float], peer_name: str, peer: list[float], target: float | None, **more: Any
+) -> dict[str, Any]:
+    return {"name": name, "unit": "ms", "mstore": ours, "peer_name": peer_name, "peer": peer, "target": target} | more
