@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "mstore/graph.hpp"
 #include "mstore/reports.hpp"
 #include "mstore/value.hpp"
 #include "mstore/version.hpp"
@@ -39,6 +40,7 @@ struct Attachments {
   Dict metadata;
   /// By relative names, with `/` between folders.
   std::map<std::string, Bytes> files;
+  std::optional<Graph> graph;
 };
 
 class Source;
@@ -63,7 +65,9 @@ class MSTORE_API Model {
   std::uint64_t file_size(std::string_view name) const;
   /// A copy of an attached file, checked against its hash.
   Bytes file(std::string_view name) const;
-  /// The metadata and a copy of every file, ready for another save.
+  /// Decoded at each call. It needs no custom operator to be registered.
+  std::optional<Graph> graph() const;
+  /// The metadata, the graph and a copy of every file, ready for another save.
   Attachments attachments() const;
 
   std::size_t size() const;

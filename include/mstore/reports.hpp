@@ -105,9 +105,11 @@ struct DiffReport {
   NameChanges values;
   NameChanges metadata;
   NameChanges files;
+  /// The graphs differ, or only one model has one.
+  bool graph_changed = false;
   /// On request: one for each changed tensor that kept its shape.
   std::vector<ChangeSize> sizes;
-  /// The ids are equal. Models can also differ in order, ties, layout or graph alone.
+  /// The ids are equal. Models can also differ in order, ties or layout alone.
   bool identical = false;
 };
 

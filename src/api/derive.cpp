@@ -107,7 +107,10 @@ Version Store::derive(const Ref& base, const std::optional<std::string>& name, c
   edit_tree(carried.tree, changes.tensors, changes.remove, snapshot.version.ref());
   carried.recut_partial_storages();
 
-  Attachments attachments{decode_metadata(source.description()), changes.attachments.files};
+  Attachments attachments{decode_metadata(source.description()), changes.attachments.files,
+                          changes.attachments.graph};
+  if (!attachments.graph && !source.description().graph.empty())
+    attachments.graph = decode_graph(source.description());
   for (const Member& member : changes.attachments.metadata.members)
     attachments.metadata.set(member.key, member.value);
   DescriptionBuilder builder(attachments);

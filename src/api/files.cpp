@@ -4,6 +4,7 @@
 
 #include "api/sources.hpp"
 #include "arena/model_file.hpp"
+#include "base/report.hpp"
 #include "base/text.hpp"
 #include "formats/folder.hpp"
 #include "formats/registry.hpp"
@@ -45,7 +46,12 @@ std::vector<std::string> write_as(const std::string& format, const Model& model,
   if (write == nullptr) refuse_format(cat("mstore does not write ", quote(format)));
   // The other formats have no hashes, so damage that got into them could never be found.
   if (source.digests()) require_sound(model);
-  return write(model, path);
+  std::vector<std::string> written = write(model, path);
+  if (format != "mxnet" && !source.description().graph.empty()) {
+    report_warning(cat(format == "folder" ? "a folder" : format,
+                       " cannot hold the graph, so it is left out; export to .mstore or mxnet to keep it"));
+  }
+  return written;
 }
 
 }  // namespace

@@ -80,6 +80,7 @@ Value plain(const DiffReport& report) {
   fields.append("values", plain(report.values));
   fields.append("metadata", plain(report.metadata));
   fields.append("files", plain(report.files));
+  fields.append("graph_changed", report.graph_changed);
   fields.append("sizes", plain(report.sizes));
   fields.append("identical", report.identical);
   return fields;

@@ -50,6 +50,13 @@ Manifest::Manifest(const os::File& file, const Header& header, bool may_map) : t
                   .text = text_of(table_.span<std::byte>(model.text())),
                   .chunks = digests_.size(),
                   .origin = file.path()};
+  if (const fb::Graph* graph = model.graph()) {
+    description_.graph = {
+        table_.span<fb::GraphScope>(graph->scopes()),      table_.span<fb::GraphAttr>(graph->attrs()),
+        table_.span<fb::GraphNode>(graph->nodes()),        table_.span<fb::GraphEntry>(graph->entries()),
+        table_.span<std::uint32_t>(graph->control_deps()), table_.span<std::int64_t>(graph->integers()),
+        table_.span<std::uint32_t>(graph->strings()),      text_of(table_.span<std::byte>(graph->text()))};
+  }
   if (root.id() == nullptr || chunk_segments_.size() != digests_.size() ||
       chunk_offsets_.size() != digests_.size() || description_.sorted.size() != description_.entries.size() ||
       description_.entries.size() > limits::tensors || description_.tree.size() > limits::tree_nodes ||
@@ -77,7 +84,7 @@ flatbuffers::FlatBufferBuilder encode_manifest(const Digest& id, const Descripti
       description.tree.size_bytes() + description.metadata.size_bytes() + description.entries.size_bytes() +
       description.sorted.size_bytes() + description.tensors.size_bytes() + description.dims.size_bytes() +
       description.storages.size_bytes() + description.files.size_bytes() + description.text.size() +
-      placement.segments.size() * 16 + description.chunks * 26 + 1024;
+      description.graph.size_bytes() + placement.segments.size() * 16 + description.chunks * 26 + 1024;
   if (size >= FLATBUFFERS_MAX_BUFFER_SIZE)
     throw UnsupportedError("the model's manifest would pass 2 GiB; split the model");
 
@@ -92,8 +99,22 @@ flatbuffers::FlatBufferBuilder encode_manifest(const Digest& id, const Descripti
   const auto digests = [&](const std::vector<Digest>& items) {
     return structs(std::span(reinterpret_cast<const fb::Digest*>(items.data()), items.size()));
   };
-  const auto text = numbers(
-      std::span(reinterpret_cast<const std::uint8_t*>(description.text.data()), description.text.size()));
+  const auto bytes = [&](std::string_view items) {
+    return numbers(std::span(reinterpret_cast<const std::uint8_t*>(items.data()), items.size()));
+  };
+  flatbuffers::Offset<fb::Graph> graph;
+  if (const GraphTables& tables = description.graph; !tables.empty()) {
+    const auto characters = bytes(tables.text);
+    const auto strings = numbers(tables.strings);
+    const auto integers = numbers(tables.integers);
+    const auto control_deps = numbers(tables.control_deps);
+    const auto edges = structs(tables.entries);
+    const auto nodes = structs(tables.nodes);
+    const auto attrs = structs(tables.attrs);
+    const auto scopes = structs(tables.scopes);
+    graph = fb::CreateGraph(out, scopes, attrs, nodes, edges, control_deps, integers, strings, characters);
+  }
+  const auto text = bytes(description.text);
   const auto files = structs(description.files);
   const auto storages = structs(description.storages);
   const auto dims = numbers(description.dims);
@@ -103,7 +124,7 @@ flatbuffers::FlatBufferBuilder encode_manifest(const Digest& id, const Descripti
   const auto metadata = structs(description.metadata);
   const auto tree = structs(description.tree);
   const auto model =
-      fb::CreateModel(out, tree, metadata, entries, sorted, tensors, dims, storages, files, text);
+      fb::CreateModel(out, tree, metadata, entries, sorted, tensors, dims, storages, files, text, graph);
   const auto chunk_offsets = numbers(std::span(placement.chunk_offsets));
   const auto chunk_segments = numbers(std::span(placement.chunk_segments));
   const auto chunk_digests = digests(placement.chunk_digests);

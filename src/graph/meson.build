@@ -1,2 +1,4 @@
 sources = files(
+  'graph.cpp',
+  'operator_table.cpp',
 )

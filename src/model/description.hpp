@@ -10,6 +10,7 @@
 
 #include "base/arithmetic.hpp"
 #include "base/digest.hpp"
+#include "model/graph_tables.hpp"
 #include "model/layout.hpp"
 #include "model_generated.h"
 #include "mstore/reports.hpp"
@@ -62,6 +63,7 @@ struct Description {
   std::uint64_t chunks = 0;
   /// A path, for messages.
   std::string origin;
+  GraphTables graph;
 
   [[noreturn]] void damaged(const std::string& cause) const;
 

@@ -11,6 +11,7 @@ namespace mstore {
 
 DescriptionBuilder::DescriptionBuilder(const Attachments& attachments)
     : metadata_(encoder_.encode_metadata(attachments.metadata)), file_owners_(attachments.files) {
+  if (attachments.graph) graph_.add(*attachments.graph);
   for (const auto& [name, bytes] : file_owners_) {
     attach(name, {bytes.view().size(), bytes_of(bytes.view()).data(), nullptr});
   }
@@ -113,8 +114,8 @@ std::vector<StorageData> DescriptionBuilder::finish() {
 }
 
 Description DescriptionBuilder::description() const {
-  return {encoder_.nodes, metadata_, encoder_.entries, sorted_, tensors_,   dims_,
-          storages_,      files_,    encoder_.text,    chunks_, "the model"};
+  return {encoder_.nodes, metadata_, encoder_.entries, sorted_, tensors_,    dims_,
+          storages_,      files_,    encoder_.text,    chunks_, "the model", graph_.tables()};
 }
 
 }  // namespace mstore

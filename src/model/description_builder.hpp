@@ -43,6 +43,7 @@ class DescriptionBuilder {
   std::vector<fb::Storage> storages_;
   std::vector<fb::File> files_;
   std::uint64_t chunks_ = 0;
+  GraphEncoder graph_;
 
   std::map<std::string, Bytes> file_owners_;
   std::map<std::string, StorageData> file_data_;

@@ -130,8 +130,9 @@ DiffReport diff(const Model& a, const Model& b, bool measure) {
       compare(metadata_of(left.description()), metadata_of(right.description()), std::equal_to());
   report.files = compare(files_of(left.description()), files_of(right.description()),
                          [&](std::uint32_t x, std::uint32_t y) { return same_file(left, x, right, y); });
-  report.identical = report.tensors.empty() && report.values.empty() && report.metadata.empty() &&
-                     report.files.empty() && left.id() == right.id();
+  report.graph_changed = a.graph() != b.graph();
+  report.identical = !report.graph_changed && report.tensors.empty() && report.values.empty() &&
+                     report.metadata.empty() && report.files.empty() && left.id() == right.id();
   return report;
 }
 

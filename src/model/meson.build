@@ -5,6 +5,7 @@ sources = files(
   'diff.cpp',
   'dtype.cpp',
   'footprint.cpp',
+  'graph_tables.cpp',
   'grouping.cpp',
   'layout.cpp',
   'memory.cpp',

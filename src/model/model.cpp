@@ -57,8 +57,13 @@ Bytes Model::file(std::string_view name) const {
   return Bytes(std::move(bytes));
 }
 
+std::optional<Graph> Model::graph() const {
+  if (source_->description().graph.empty()) return {};
+  return decode_graph(source_->description());
+}
+
 Attachments Model::attachments() const {
-  Attachments all{metadata(), {}};
+  Attachments all{metadata(), {}, graph()};
   for (const std::string& name : file_names()) all.files[name] = file(name);
   return all;
 }

@@ -30,6 +30,31 @@ class Encoding {
     }
   }
 
+  void graph(const GraphTables& tables) {
+    const auto numbers = [&](std::initializer_list<std::uint64_t> values) {
+      for (const std::uint64_t value : values) number(value);
+    };
+    const auto plain = [&](const auto& values) {
+      number(values.size());
+      for (const auto value : values) number(static_cast<std::uint64_t>(value));
+    };
+    number(tables.scopes.size());
+    for (const fb::GraphScope& scope : tables.scopes) numbers({scope.attrs(), scope.nodes(), scope.heads()});
+    number(tables.attrs.size());
+    for (const fb::GraphAttr& attr : tables.attrs)
+      numbers({static_cast<std::uint64_t>(attr.kind()), attr.items()});
+    number(tables.nodes.size());
+    for (const fb::GraphNode& node : tables.nodes)
+      numbers({node.outputs(), node.attrs(), node.inputs(), node.control_deps(), node.subgraphs()});
+    number(tables.entries.size());
+    for (const fb::GraphEntry& entry : tables.entries)
+      numbers({entry.node(), entry.output(), entry.version()});
+    plain(tables.control_deps);
+    plain(tables.integers);
+    plain(tables.strings);
+    string(tables.text);
+  }
+
   Digest digest() const { return Digest::of(bytes_of(bytes_)); }
 
  private:
@@ -83,6 +108,7 @@ Digest model_id(const Description& description, std::span<const Digest> chunks) 
     out.string(description.file_name(file));
     out.number(file.storage());
   }
+  if (!description.graph.empty()) out.graph(description.graph);
   return out.digest();
 }
 

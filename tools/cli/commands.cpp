@@ -192,8 +192,8 @@ int run_diff(const Arguments& arguments) {
   const DiffReport report =
       diff(arguments.open(arguments.first), arguments.open(arguments.second), arguments.sizes);
   // Order, ties and layout alone do not count: converting to another format may change them.
-  const bool same =
-      report.tensors.empty() && report.values.empty() && report.metadata.empty() && report.files.empty();
+  const bool same = report.tensors.empty() && report.values.empty() && report.metadata.empty() &&
+                    report.files.empty() && !report.graph_changed;
   if (as_json(arguments, report)) return same ? 0 : 1;
   if (same) {
     print(report.identical ? "identical"
@@ -205,6 +205,7 @@ int run_diff(const Arguments& arguments) {
   add_changes(table, "value", report.values);
   add_changes(table, "metadata", report.metadata);
   add_changes(table, "file", report.files);
+  if (report.graph_changed) table.add({{"~", Style::yellow}, "graph", "", ""});
   table.print();
   return 1;
 }

@@ -1,5 +1,8 @@
 """A memory-mapped, zero-copy model store."""
 
+import importlib
+from types import ModuleType
+
 from mstore._composite import Composite
 from mstore._errors import (
     ArgumentError,
@@ -33,6 +36,16 @@ from mstore._transforms import *  # noqa: F403
 from mstore._version import Version
 
 __version__: str = _library.library_version()
+
+_SUBMODULES = ("mxnet", "onnx", "ops", "spark", "torch", "transformers")
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Imports a submodule at first use, since most of them import a framework."""
+    if name not in _SUBMODULES:
+        raise AttributeError(f"module 'mstore' has no attribute {name!r}")
+    return importlib.import_module(f"mstore.{name}")
+
 
 __all__ = [
     "ArgumentError",

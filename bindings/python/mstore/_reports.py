@@ -89,6 +89,8 @@ class Diff(NameChanges):
     values: NameChanges
     metadata: NameChanges
     files: NameChanges
+    #: The graphs differ, or only one model has one.
+    graph_changed: bool
     sizes: list[ChangeSize]
     #: The ids are equal. Models can also differ in order, ties or layout alone.
     identical: bool
