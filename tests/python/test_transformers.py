@@ -100,6 +100,45 @@ def test_a_base_model_from_one_with_a_head(store, gpt2, cls):
     assert torch.equal(output(from_pretrained(store, "m", cls)), output(gpt2.transformer))
 
 
+def test_a_custom_class_gets_its_buffers_and_ties(store):
+    class Config(hf.PreTrainedConfig):
+        model_type = "custom"
+
+    class Custom(hf.PreTrainedModel):
+        config_class = Config
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.embed, self.head = torch.nn.Embedding(40, 4), torch.nn.Linear(4, 40)
+            self.head.weight = self.embed.weight
+            self.register_buffer("gain", torch.rand(40), persistent=False)
+            self.post_init()
+
+        def forward(self, tokens):
+            return (self.head(self.embed(tokens)) * self.gain,)
+
+    saved = Custom(Config())
+    model = from_pretrained(store, save_pretrained(saved, store, "m"), Custom)
+    assert torch.equal(output(model), output(saved))
+    assert model.head.weight is model.embed.weight
+
+
+def test_saved_buffers_yield_to_a_changed_configuration(store):
+    save_pretrained(MODELS["llama"](), store, "m")
+    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 5.0}}
+    expected = hf.LlamaModel(hf.LlamaConfig(**WIDE, **rope)).rotary_emb.inv_freq
+    for model in from_pretrained(store, "m", **rope), from_pretrained(store, with_config(store, **rope)):
+        assert torch.equal(model.model.rotary_emb.inv_freq, expected)
+
+
+def test_dynamic_rotary_embeddings_start_afresh(store):
+    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
+    saved = hf.LlamaForCausalLM(hf.LlamaConfig(**WIDE, max_position_embeddings=8, rope_parameters=rope))
+    expected = output(saved)
+    saved(TOKENS.repeat(1, 9))
+    assert torch.equal(output(from_pretrained(store, save_pretrained(saved, store, "m"))), expected)
+
+
 def test_two_loads_do_not_share_writes(store, gpt2):
     first, second = from_pretrained(store, "m"), from_pretrained(store, "m")
     first.lm_head.weight.data.zero_()

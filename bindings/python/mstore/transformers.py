@@ -1,6 +1,7 @@
 """Hugging Face transformers: models, with their configuration and tokenizer, in a store."""
 
 import copy
+import hashlib
 import json
 import shutil
 import tempfile
@@ -8,13 +9,14 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from mstore._attach import attach, some, state, transient_buffers, view_of
+from mstore._attach import MismatchError, attach, some, state, transient_buffers, view_of
 from mstore._errors import ArgumentError, FormatError, NotFoundError, UnsupportedError
 from mstore._model import Model
 from mstore._native import Strings
@@ -25,8 +27,10 @@ __all__ = ["LoadWarning", "from_pretrained", "load_tokenizer", "save_pretrained"
 
 _CONFIG = "config.json"
 _GENERATION_CONFIG = "generation_config.json"
-#: Metadata that marks a model whose non-persistent buffers are the ones that it ran with.
+#: Metadata: the digest of the configuration that the saved non-persistent buffers belong to.
 _BUFFERS_KEY = "mstore.buffers"
+#: Changes to the configuration that no buffer depends on.
+_LEAVE_BUFFERS = ("attn_implementation", "num_labels", "id2label", "label2id")
 _LOCAL = {"local_files_only": True, "trust_remote_code": False}
 _CODE_AND_PICKLES = (".py", ".pkl", ".pt", ".pth", ".bin")
 
@@ -60,7 +64,7 @@ def save_pretrained(
             tokenizer.save_pretrained(scratch)
         paths = sorted(path for path in Path(scratch).rglob("*") if path.is_file())
         files = {path.relative_to(scratch).as_posix(): path.read_bytes() for path in paths}
-    marks = {"format": "pt", _BUFFERS_KEY: "saved", **(metadata or {})}
+    marks = {"format": "pt", _BUFFERS_KEY: _digest(files[_CONFIG]), **(metadata or {})}
     return store.save(name, dict(state(model)), metadata=marks, files=files, tags=tags, expect=expect)
 
 
@@ -85,7 +89,8 @@ def from_pretrained(store: Store, ref: Ref, cls: Any = None, **options: Any) -> 
             rest["generation_config"] = _generation_config(stored, scratch)
         # Weights in subfolders are other exports of the model.
         tensors = {name: value for name, value in stored.tree().items() if isinstance(value, torch.Tensor)}
-        as_saved = _BUFFERS_KEY in stored.metadata and dtype is None
+        overridden = dtype is not None or not set(options) <= {*rest, *_LEAVE_BUFFERS}
+        as_saved = not overridden and stored.metadata.get(_BUFFERS_KEY) == _digest(stored.files[_CONFIG])
     if not tensors:
         raise FormatError(f"{label!r} has no weights at its top level; import the folder that holds them")
 
@@ -100,7 +105,7 @@ def from_pretrained(store: Store, ref: Ref, cls: Any = None, **options: Any) -> 
     model.name_or_path = model.config.name_or_path = label
     _map_again(model, tensors)
     if as_saved:
-        _restore_cast_buffers(model, buffers)
+        _restore_buffers(model, buffers)
     _warn(model, tensors, {*outcome["missing_keys"], *(entry[0] for entry in outcome["mismatched_keys"])}, label)
     return (model, outcome) if options.get("output_loading_info") else model
 
@@ -128,6 +133,10 @@ def load_tokenizer(store: Store, ref: Ref, **options: Any) -> Any:
     # Some tokenizers read their vocabulary file again when they are saved.
     weakref.finalize(tokenizer, shutil.rmtree, folder, ignore_errors=True)
     return tokenizer
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
 
 
 def _extract(stored: Model, names: Iterable[str], folder: str) -> None:
@@ -236,18 +245,19 @@ def _map_again(model: Any, tensors: Mapping[str, Any]) -> None:
             alike = (tensor.dtype, tensor.device) == (parameter.dtype, parameter.device)
             if alike and (view_of(tensor) == view_of(parameter) or torch.equal(tensor, parameter)):
                 same[name] = tensor
-    # A model that is partly offloaded has parameters on the meta device.
-    if all(parameter.is_cpu for parameter in model.parameters()):
+    # transformers leaves tensors on the meta device on purpose, as when it offloads them.
+    with suppress(MismatchError):
         attach(model, same, strict=False)
 
 
-def _restore_cast_buffers(model: Any, buffers: Mapping[str, Any]) -> None:
-    """`model.to(dtype)` casts buffers that transformers always computes in float32, which changes the outputs."""
+def _restore_buffers(model: Any, buffers: Mapping[str, Any]) -> None:
+    """transformers computes them afresh, which undoes `model.to(dtype)`, and leaves a custom class's unset."""
     for name, computed in transient_buffers(model).items():
-        saved = buffers.get(name)
-        if saved is not None and saved.dtype != computed.dtype:
-            owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, computed.to(saved.dtype))
+        owner, dot, attribute = name.rpartition(".")
+        # Dynamic rotary embeddings overwrite theirs on long inputs, and a new model must start from the original.
+        saved = buffers.get(f"{owner}{dot}original_{attribute}", buffers.get(name))
+        if saved is not None and saved.shape == computed.shape and not computed.is_meta:
+            setattr(model.get_submodule(owner), attribute, saved.to(computed.device))
 
 
 def _warn(model: Any, tensors: Mapping[str, Any], missing: set[str], label: str) -> None:
