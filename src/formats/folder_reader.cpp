@@ -77,6 +77,7 @@ class FolderReader {
       std::erase(skipped_, used);
       if (!used.ends_with(FolderLayout::index_suffix)) whole_.attachments.files.erase(used);
     }
+    for (auto& [name, bytes] : readers_files_) whole_.attachments.files[name] = std::move(bytes);
     if (!skipped_.empty()) report_warning(cat("skipped in ", quote(root_), ": ", quote_some(skipped_)));
     layout_.record_in(whole_.attachments.metadata);
     return std::move(whole_);
@@ -153,8 +154,7 @@ class FolderReader {
     FolderLayout::Weights& weights = layout_.folders[prefix];
     weights.file = export_name(best[0]);
     (prefix.empty() ? whole_.attachments.metadata : weights.metadata) = std::move(part.attachments.metadata);
-    for (auto& [name, bytes] : part.attachments.files)
-      whole_.attachments.files[prefix + name] = std::move(bytes);
+    for (auto& [name, bytes] : part.attachments.files) readers_files_[prefix + name] = std::move(bytes);
     if (best[0] == cat(weights.file, FolderLayout::index_suffix)) attach(prefix + best[0], prefix + best[0]);
     if (whole_.format.empty()) whole_.format = part.format;
     return std::move(part.tree.as<Dict>());
@@ -164,6 +164,8 @@ class FolderReader {
   const Globs& select_;
   Inputs& inputs_;
   Contents whole_;
+  /// What the formats' readers attach, which may be named like a file that they used.
+  std::map<std::string, Bytes> readers_files_;
   FolderLayout layout_;
   std::vector<std::string> skipped_;
 };

@@ -5,6 +5,8 @@
 #include "base/text.hpp"
 #include "formats/bigdl/format.hpp"
 #include "formats/mxnet/format.hpp"
+#include "formats/onnx/onnx.hpp"
+#include "formats/refusal.hpp"
 #include "formats/safetensors.hpp"
 #include "formats/shard_index.hpp"
 
@@ -45,6 +47,7 @@ std::span<const Format> formats() {
   static const std::vector<Format> all = [] {
     std::vector<Format> list = {
         {"safetensors", {".safetensors"}, safetensors::recognise, safetensors::read, safetensors::write},
+        {"onnx", {".onnx"}, onnx::recognise, onnx::read, onnx::write},
     };
     for (const std::vector<Format>& family : {mxnet::formats(), bigdl::formats()})
       list.insert(list.end(), family.begin(), family.end());
@@ -55,7 +58,8 @@ std::span<const Format> formats() {
 
 Contents read_shard(const InputFile& input, Inputs& inputs) {
   for (const Format& format : formats()) {
-    if (format.recognise(input.bytes())) return format.read(input, inputs);
+    if (format.recognise(input.bytes()))
+      return naming_file(input.path(), [&] { return format.read(input, inputs); });
   }
   input.fail(what_it_is(input.bytes()));
 }

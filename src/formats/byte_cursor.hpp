@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "base/arithmetic.hpp"
+#include "formats/refusal.hpp"
+#include "mstore/tensor.hpp"
+
+namespace mstore {
+
+/// Reads little-endian fields in order, and throws `Malformed` at the end of the bytes.
+class ByteCursor {
+ public:
+  /// `what` is the part being read, as in "its header".
+  ByteCursor(std::string_view bytes, std::string_view what, std::uint64_t position = 0)
+      : bytes_(bytes), what_(what) {
+    take(position);
+  }
+
+  std::uint64_t position() const { return position_; }
+  std::string_view rest() const { return bytes_.substr(position_); }
+
+  std::string_view take(std::uint64_t length) {
+    if (!fits(position_, length, bytes_.size())) {
+      add_saturating(length, position_);
+      throw Malformed("it has ", bytes_.size(), " bytes, and needs ", length, " for ", what_);
+    }
+    position_ += length;
+    return bytes_.substr(position_ - length, length);
+  }
+  template <typename T>
+  T number() {
+    return load_unaligned<T>(take(sizeof(T)).data());
+  }
+  /// Bytes that follow their length.
+  template <typename Length>
+  std::string_view counted() {
+    return take(number<Length>());
+  }
+
+ private:
+  std::string_view bytes_;
+  std::string_view what_;
+  std::uint64_t position_ = 0;
+};
+
+template <typename T>
+void append_number(std::string& out, T value) {
+  out.append(reinterpret_cast<const char*>(&value), sizeof value);
+}
+
+/// Bytes that a parser has decoded, for tensors to view.
+inline Buffer buffer_holding(std::string bytes) {
+  auto held = std::make_shared<std::string>(std::move(bytes));
+  return {held, reinterpret_cast<std::byte*>(held->data()), held->size()};
+}
+
+}  // namespace mstore
