@@ -1,5 +1,6 @@
 #include "store/directory.hpp"
 
+#include <filesystem>
 #include <set>
 
 #include "arena/container.hpp"
@@ -17,6 +18,25 @@ std::vector<Digest> ids_in(const std::string& directory, std::string_view suffix
     if (const auto id = Digest::parse(name.substr(0, name.size() - suffix.size()))) ids.push_back(*id);
   }
   return ids;
+}
+
+void make_missing(const std::string& path) {
+  if (os::status(path)) return;
+  make_missing(os::parent_of(path));
+  os::file_system().make_directory(path);
+}
+
+/// Those on the same file system, as they are once links are followed.
+void sync_ancestors(const std::string& path) {
+  std::error_code error;
+  std::filesystem::path at = std::filesystem::canonical(path, error);
+  if (error) throw SystemError(error.value(), "find", path);
+  const std::uint64_t device = os::status(at).value_or(os::Status()).device;
+  while (at.has_relative_path()) {
+    at = at.parent_path();
+    if (os::status(at).value_or(os::Status()).device != device) return;
+    os::file_system().sync_directory(at);
+  }
 }
 
 }  // namespace
@@ -77,20 +97,26 @@ void StoreDirectory::require() const {
 }
 
 void StoreDirectory::make_directories() const {
-  if (!os::status(root_)) {
-    os::make_directories(os::parent_of(root_));
-    os::file_system().make_directory(root_);
+  if (os::status(locks()) && os::status(tmp()) && os::status(arena()) && os::status(manifests()) &&
+      os::status(refs())) {
+    return;
   }
-  bool made = false;
-  for (const std::string& path : {locks(), tmp(), arena(), manifests(), refs()}) {
-    if (!os::status(path)) made |= os::file_system().make_directory(path);
+  // An empty refs/ in its place would tell gc that everything is dead.
+  if (!manifest_ids().empty() && !os::status(refs())) {
+    throw CorruptError(cat(
+        quote(refs()), " is missing; restore it from a copy, or create it empty to give up", " every model"));
   }
-  // A copy may have left out empty directories. A new store is synced by its first commit.
-  if (made && os::status(format_file())) os::file_system().sync_directory(root_);
+  for (const std::string& path : {locks(), arena(), manifests(), refs()}) make_missing(path);
+  // A copy may have left out empty directories; a new store is synced by its first commit. tmp/ comes last,
+  // so that if this process is killed before the sync, the next one repeats it.
+  if (os::status(format_file())) sync_root();
+  make_missing(tmp());
 }
 
 void StoreDirectory::mark() const {
   if (os::status(format_file())) return;
+  // A writer that was killed may have made any of these, so the mark stands for their being durable.
+  sync_ancestors(root_);
   os::StagedFile staged = stage(format_file());
   ContainerWriter(staged.file(), true).finish(magic::store, {});
   staged.sync();
@@ -99,7 +125,6 @@ void StoreDirectory::mark() const {
 
 void StoreDirectory::sync_root() const {
   os::file_system().sync_directory(root_);
-  os::file_system().sync_directory(os::parent_of(root_));
 }
 
 }  // namespace mstore

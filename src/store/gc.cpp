@@ -76,10 +76,9 @@ class Collector {
     census_ = Census::take(store_);
     const Moves merges = plan_merges(store_, census_);
     for (const std::string& path : find_litter(store_, census_)) remove(path);
-    // These two also settle what a killed writer or gc left unsynced.
+    // This also settles a manifest that a killed writer or gc replaced, whose old segments now look dead.
     os::file_system().sync_directory(store_.manifests());
     remove_dead_segments(merges);
-    os::file_system().sync_directory(store_.arena());
 
     try {
       if (apply_moves(store_, census_, merges)) recount();
@@ -90,8 +89,10 @@ class Collector {
       report_warning("the disk is full, so gc stopped repacking; free some space and run it again");
       os::file_system().sync_directory(store_.manifests());
       recount();
-      os::file_system().sync_directory(store_.arena());
     }
+    // So that what was reported as freed does not come back.
+    os::file_system().sync_directory(store_.arena());
+    os::file_system().sync_directory(store_.tmp());
     Index(store_).rebuild();
     report_.dead_bytes = census_.dead_bytes();
     report_.freed_bytes -= std::min(report_.freed_bytes, written_);
@@ -106,22 +107,20 @@ class Collector {
   }
 
   /// Spares those that `merges` is about to bring back to life.
-  bool remove_dead_segments(const Moves& merges) {
+  void remove_dead_segments(const Moves& merges) {
     std::set<Digest> wanted;
     for (const auto& move : merges) wanted.insert(move.second.to.segment);
-    const std::size_t removed = std::erase_if(census_.segments, [&](const auto& segment) {
+    report_.removed_segments += std::erase_if(census_.segments, [&](const auto& segment) {
       const bool dead = segment.second.models.empty() && !wanted.contains(segment.first);
       if (dead) remove(store_.segment(segment.first));
       return dead;
     });
-    report_.removed_segments += removed;
-    return removed > 0;
   }
 
   void recount() {
     census_ = {};
     census_ = Census::take(store_);
-    if (remove_dead_segments({})) os::file_system().sync_directory(store_.arena());
+    remove_dead_segments({});
   }
 
   void repack() {
@@ -158,7 +157,6 @@ class Collector {
     writer.finish();
     writer.staged().publish();
     written_ += writer.staged().file().status().size;
-    os::file_system().sync_directory(store_.arena());
     apply_moves(store_, census_, moves);
     for (const auto& move : moves)
       census_.segments.at(move.first.segment).live_bytes -= census_.live.at(move.first).length;
@@ -167,7 +165,6 @@ class Collector {
       census_.segments.erase(id);
       ++report_.repacked_segments;
     }
-    if (!emptied.empty()) os::file_system().sync_directory(store_.arena());
   }
 
   /// A damaged chunk stays where it is, with its segment: false says so.

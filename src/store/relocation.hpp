@@ -17,7 +17,7 @@ using Moves = std::unordered_map<Location, Move>;
 /// For each live chunk that exists twice, points the lesser copies at one that is sound.
 Moves plan_merges(const StoreDirectory& store, const Census& census);
 
-/// Replaces the manifests that `moves` concern, and syncs them. False if none changed.
+/// Syncs the arena, replaces the manifests that `moves` concern, and syncs them. False if none changed.
 bool apply_moves(const StoreDirectory& store, const Census& census, const Moves& moves);
 
 }  // namespace mstore
