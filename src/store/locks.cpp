@@ -12,7 +12,8 @@ namespace {
 
 using Kind = os::FileLock::Kind;
 
-// gc holds the gate while it waits for the store, so that a stream of overlapping writers cannot starve it.
+// Whoever waits for the store holds the gate meanwhile, so that neither a stream of overlapping writers nor
+// one gc after another can starve the other side.
 std::string gate_path(const StoreDirectory& store) {
   return store.locks() + "/gate";
 }
@@ -45,8 +46,10 @@ ChangeLock::ChangeLock(const StoreDirectory& store) {
   const bool existed = store.exists();
   store.make_directories();
   // A waiting gc waits for this process's writer, which must not wait for the gc in turn.
-  if (!has_open_writer(store)) os::FileLock(gate_path(store)).acquire(Kind::shared);
+  std::optional<os::FileLock> gate;
+  if (!has_open_writer(store)) gate.emplace(gate_path(store)).acquire(Kind::shared);
   lock_.emplace(lock_path(store)).acquire(Kind::shared);
+  gate.reset();
   if (!existed) store.mark();
 }
 
