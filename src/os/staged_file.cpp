@@ -42,7 +42,13 @@ std::string follow_links(const std::string& path) {
 StagedFile::StagedFile(File file, std::string destination)
     : file_(std::move(file)), destination_(std::move(destination)), owner_(::getpid()) {
   struct stat replaced{};
-  if (::stat(destination_.c_str(), &replaced) == 0) ::fchmod(file_.descriptor(), replaced.st_mode & 0777);
+  if (::stat(destination_.c_str(), &replaced) != 0) return;
+  ::fchmod(file_.descriptor(), replaced.st_mode & 0777);
+  // The old mode under a new owner could shut the old owner out. Only root may keep the user too.
+  const bool ours = replaced.st_uid == ::geteuid() && replaced.st_gid == ::getegid();
+  if (!ours && ::fchown(file_.descriptor(), replaced.st_uid, replaced.st_gid) != 0) {
+    [[maybe_unused]] const int refused = ::fchown(file_.descriptor(), ::geteuid(), replaced.st_gid);
+  }
 }
 
 StagedFile::StagedFile(StagedFile&& other) noexcept
