@@ -96,8 +96,11 @@ void Mapping::overlay(std::uint64_t position, const File& file, std::uint64_t of
   }
   if (length >= huge_page) advise({data_ + position, length}, MADV_HUGEPAGE);
   if (length < size_) {
-    ++areas_;
-    ++areas_in_use;
+    // The zeros left before it are an area too.
+    const std::int64_t added = position > overlaid_end_ ? 2 : 1;
+    overlaid_end_ = position + length;
+    areas_ += added;
+    areas_in_use += added;
   }
 }
 

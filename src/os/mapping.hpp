@@ -40,6 +40,7 @@ class Mapping {
   std::uint64_t size_;
   Access access_;
   std::int64_t areas_ = 1;
+  std::uint64_t overlaid_end_ = 0;
 };
 
 /// Whether `areas` more mappings leave this process well under `vm.max_map_count`.
