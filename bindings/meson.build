@@ -5,6 +5,7 @@ if swig.found()
     'facade',
     'swig/facade.cpp',
     'swig/graph_facade.cpp',
+    'swig/packed_graph.cpp',
     'swig/transform_facade.cpp',
     dependencies: core_dep,
     gnu_symbol_visibility: 'inlineshidden',

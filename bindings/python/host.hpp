@@ -3,7 +3,7 @@
 #include <functional>
 #include <string>
 
-#include "facade.hpp"
+#include "graph_facade.hpp"
 #include "object.hpp"
 
 // Python's side of the shared interface.
@@ -13,9 +13,12 @@ namespace mstore::host {
 Value to_value(PyObject* object);
 std::string to_text(PyObject* object);
 facade::Path to_path(PyObject* object);
+facade::Callback to_callback(PyObject* object);
 
 /// A new reference. `loader` is a `mstore._leaves.Loader`, which only a value with tensors needs.
 PyObject* from_value(const Value& value, PyObject* loader = nullptr);
+/// A new dict.
+PyObject* from_instances(const facade::Instances& instances);
 
 /// These return false with a Python exception set, if `work` throws.
 bool attempt(const std::function<void()>& work);

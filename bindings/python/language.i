@@ -9,6 +9,16 @@
 }
 %enddef
 
+namespace mstore { namespace facade { struct Callback; struct Instances; } }
+%typemap(in) const mstore::facade::Callback& (mstore::facade::Callback converted) {
+  if (!mstore::host::attempt([&] { converted = mstore::host::to_callback($input); })) SWIG_fail;
+  $1 = &converted;
+}
+%feature("novaluewrapper") mstore::facade::Instances;
+%typemap(out) mstore::facade::Instances {
+  if (!mstore::host::attempt([&] { $result = mstore::host::from_instances($1); })) SWIG_fail;
+}
+
 %exception {
   if (!mstore::host::call_without_gil([&] { $action })) SWIG_fail;
 }
@@ -24,6 +34,7 @@ QUICK(count)
 QUICK(info)
 QUICK(unpack)
 QUICK(~Tree)
+QUICK(~GraphHandle)
 QUICK(~ModelHandle)
 QUICK(~StoreHandle)
 QUICK(~WriterHandle)

@@ -24,6 +24,7 @@ python_glue = static_library(
   'python_glue',
   'call.cpp',
   'from_python.cpp',
+  'script.cpp',
   'to_python.cpp',
   dependencies: python_deps,
   gnu_symbol_visibility: 'inlineshidden',

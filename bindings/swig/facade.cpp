@@ -1,6 +1,7 @@
 #include "facade.hpp"
 
 #include "api/plain.hpp"
+#include "api/sources.hpp"
 #include "options.hpp"
 
 namespace mstore::facade {
@@ -228,6 +229,10 @@ Value dtype_table() {
 }
 
 std::string save_file(const Value& tree, const Path& path, const Value& metadata, const Value& options) {
+  if (const std::string format = Options(options).string("format").value_or("mstore"); format != "mstore") {
+    save_foreign(tree, path.bytes, Options(options).attachments(metadata), format);
+    return "";
+  }
   return mstore::save_file(tree, path.bytes, Options(options).attachments(metadata),
                            Options(options).flag("durable", true));
 }

@@ -6,6 +6,7 @@
 #include "base/text.hpp"
 #include "model/names.hpp"
 #include "mstore/mstore.hpp"
+#include "packed_graph.hpp"
 
 namespace mstore::facade {
 
@@ -77,6 +78,7 @@ class Options {
   Attachments attachments(const Value& metadata) const {
     Attachments all;
     if (!metadata.is_none()) all.metadata = typed<Dict>(metadata, "metadata", "a dict");
+    if (!(*this)["graph"].is_none()) all.graph = unpack_graph((*this)["graph"]);
     if ((*this)["files"].is_none()) return all;
     for (const Member& file : typed<Dict>((*this)["files"], "files", "a dict of names to bytes").members) {
       all.files[key_text(file.key)] = typed<Bytes>(file.value, key_text(file.key), "the file's bytes");
@@ -90,12 +92,12 @@ class Options {
             .id = text(fields["id"], "id")};
   }
 
- private:
   static std::string text(const Value& value, std::string_view name) {
     if (const auto* number = value.get_if<std::int64_t>()) return cat(*number);
     return typed<std::string>(value, name, "text");
   }
 
+ private:
   const Dict& options_;
 };
 

@@ -8,6 +8,7 @@
 #include "base/text.hpp"
 #include "formats/folder.hpp"
 #include "formats/registry.hpp"
+#include "formats/safetensors.hpp"
 
 namespace mstore {
 namespace {
@@ -33,6 +34,11 @@ std::string implied_format(const std::filesystem::path& destination) {
   refuse_format(cat("mstore writes no format that ", quote(destination.string()), " suggests"));
 }
 
+void warn_graph_dropped(const std::string& format) {
+  report_warning(cat(format == "folder" ? "a folder" : format,
+                     " cannot hold the graph, so it is left out; export to .mstore or mxnet to keep it"));
+}
+
 std::vector<std::string> write_as(const std::string& format, const Model& model, const std::string& path) {
   const Source& source = *model.source();
   if (format == "mstore") {
@@ -47,10 +53,7 @@ std::vector<std::string> write_as(const std::string& format, const Model& model,
   // The other formats have no hashes, so damage that got into them could never be found.
   if (source.digests()) require_sound(model);
   std::vector<std::string> written = write(model, path);
-  if (format != "mxnet" && !source.description().graph.empty()) {
-    report_warning(cat(format == "folder" ? "a folder" : format,
-                       " cannot hold the graph, so it is left out; export to .mstore or mxnet to keep it"));
-  }
+  if (format != "mxnet" && !source.description().graph.empty()) warn_graph_dropped(format);
   return written;
 }
 
@@ -61,6 +64,18 @@ std::string save_file(const Value& tree, const std::filesystem::path& path, cons
   DescriptionBuilder builder(attachments);
   const std::vector<StorageData> storages = describe(builder, tree);
   return write_model_file(os::absolute(path), builder.description(), storages, durable).hex();
+}
+
+void save_foreign(const Value& tree, const std::filesystem::path& path, const Attachments& attachments,
+                  const std::string& format) {
+  if (format != "safetensors")
+    throw UnsupportedError(
+        cat("a tree is saved as mstore or safetensors, not ", quote(format), "; save it, then convert"));
+  safetensors::write_tensors(os::absolute(path), flatten_for(format, tree), attachments.metadata);
+  std::vector<std::string> files;
+  for (const auto& file : attachments.files) files.push_back(file.first);
+  warn_dropped(format, "attached files", files);
+  if (attachments.graph) warn_graph_dropped(format);
 }
 
 Model open_file(const std::filesystem::path& path, const OpenOptions& options) {
@@ -83,7 +98,9 @@ std::vector<std::filesystem::path> export_model(const Model& model, const std::f
   const std::string chosen = format.empty()                           ? implied_format(destination)
                              : format == "safetensors" && into_folder ? "folder"
                                                                       : format;
-  const std::vector<std::string> written = write_as(chosen, model, path);
+  // A prefix may end in '/', which an absolute path loses.
+  const bool in_folder = chosen == "mxnet" && !destination.has_filename();
+  const std::vector<std::string> written = write_as(chosen, model, in_folder ? path + "/" : path);
   return {written.begin(), written.end()};
 }
 

@@ -1,6 +1,7 @@
 sources = files(
   'derive.cpp',
   'files.cpp',
+  'mxnet.cpp',
   'plain.cpp',
   'sources.cpp',
   'store.cpp',

@@ -110,4 +110,13 @@ Value plain(const GcReport& report) {
               {"healed_chunks", report.healed_chunks}};
 }
 
+Value plain(const GraphSummary& summary) {
+  return Dict{{"nodes", summary.nodes},
+              {"inputs", plain(summary.inputs)},
+              {"outputs", plain(summary.outputs)},
+              {"operators", plain(summary.operators)},
+              {"casts", summary.casts},
+              {"custom_operators", plain(summary.custom_operators)}};
+}
+
 }  // namespace mstore

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -22,6 +23,7 @@ Value plain(const DiffReport& report);
 Value plain(const NameUsage& usage);
 Value plain(const UsageReport& report);
 Value plain(const GcReport& report);
+Value plain(const GraphSummary& summary);
 
 template <typename T>
   requires std::is_arithmetic_v<T> || std::same_as<T, std::string>
@@ -35,6 +37,13 @@ Value plain(const std::vector<T>& items) {
   list.items.reserve(items.size());
   for (const T& item : items) list.items.push_back(plain(item));
   return list;
+}
+
+template <typename T>
+Value plain(const std::map<std::string, T>& items) {
+  Dict dict;
+  for (const auto& [key, item] : items) dict.append(key, plain(item));
+  return dict;
 }
 
 template <typename T>

@@ -5,6 +5,7 @@
 #include "base/text.hpp"
 #include "formats/folder.hpp"
 #include "formats/foreign_source.hpp"
+#include "formats/mxnet/checkpoint.hpp"
 #include "formats/registry.hpp"
 
 namespace mstore {
@@ -23,6 +24,16 @@ bool is_store(const std::string& directory) {
          starts_with_magic(os::File::open(directory + "/format"), magic::store);
 }
 
+/// A folder's reader has attached the symbol file as bytes; the weights at its top take it as their graph.
+void adopt_symbol(const std::string& folder, const Inputs& inputs, Contents& contents) {
+  for (const InputFile& input : inputs.files()) {
+    const std::string weights = input.path().substr(folder.size() + 1);
+    const std::optional<std::string> symbol = mxnet::symbol_path_for(weights);
+    if (symbol && weights.find('/') == std::string::npos && contents.attachments.files.erase(*symbol) > 0)
+      mxnet::attach_symbol(input.path(), contents);
+  }
+}
+
 }  // namespace
 
 Model open_path(const std::filesystem::path& path, Mode mode, const Globs& select) {
@@ -34,6 +45,7 @@ Model open_path(const std::filesystem::path& path, Mode mode, const Globs& selec
       throw FormatError(
           cat(quote(origin), " is a store, not a model; open it as a store and name a model in it"));
     contents = read_folder(origin, select, inputs);
+    adopt_symbol(origin, inputs, contents);
   } else {
     os::File file = os::File::open(origin);
     if (!select.empty() && !matches_any(select, path.filename())) {
@@ -42,6 +54,7 @@ Model open_path(const std::filesystem::path& path, Mode mode, const Globs& selec
     }
     if (starts_with_magic(file, magic::model_file)) return Model(open_model_file(std::move(file), mode));
     contents = read_foreign(inputs.add(std::move(file)), inputs);
+    mxnet::attach_symbol(origin, contents);
   }
   return Model(make_foreign_source(std::move(inputs), std::move(contents), origin, mode));
 }

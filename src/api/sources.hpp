@@ -11,6 +11,10 @@ namespace mstore {
 /// A file, a shard index or a folder, of any format. `select` picks files of a folder.
 Model open_path(const std::filesystem::path& path, Mode mode, const Globs& select = {});
 
+/// Writes a tree straight to a foreign file, with no model between. Only safetensors can be.
+void save_foreign(const Value& tree, const std::filesystem::path& path, const Attachments& attachments,
+                  const std::string& format);
+
 /// Throws `CorruptError`, naming the damaged tensors, unless `Model::verify` finds none.
 void require_sound(const Model& model, const Globs& select = {});
 

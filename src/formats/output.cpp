@@ -6,6 +6,7 @@
 #include "base/report.hpp"
 #include "base/text.hpp"
 #include "model/names.hpp"
+#include "os/file_system.hpp"
 
 namespace mstore {
 namespace {
@@ -65,9 +66,16 @@ void OutputFile::write(const TensorView& tensor) {
   }
 }
 
-void OutputFile::publish() {
+void OutputFile::finish() {
   out_.finish();
-  staged_.publish_durably();
+  staged_.sync();
+  finished_ = true;
+}
+
+void OutputFile::publish() {
+  if (!finished_) finish();
+  staged_.publish();
+  os::file_system().sync_directory(os::parent_of(staged_.destination()));
 }
 
 std::vector<NamedTensor> flatten_for(std::string_view format, const Value& tree) {

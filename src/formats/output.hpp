@@ -27,6 +27,8 @@ class OutputFile {
     write({reinterpret_cast<const char*>(&value), sizeof value});
   }
   void pad_to(std::uint64_t alignment) { out_.pad_to(alignment); }
+  /// Ends the writing and syncs, for files that should appear together. `publish` does this if need be.
+  void finish();
   void publish();
 
  private:
@@ -34,6 +36,7 @@ class OutputFile {
   os::BlockWriter out_;
   std::vector<std::byte> scratch_;
   std::uint64_t expected_ = 0;
+  bool finished_ = false;
 };
 
 struct NamedTensor {

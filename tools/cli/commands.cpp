@@ -3,8 +3,10 @@
 #include <algorithm>
 
 #include "api/plain.hpp"
+#include "api/sources.hpp"
 #include "base/text.hpp"
 #include "formats/input.hpp"
+#include "formats/mxnet/checkpoint.hpp"
 #include "mstore/files.hpp"
 #include "terminal.hpp"
 
@@ -67,6 +69,22 @@ int report_paths(const Arguments& arguments, const std::vector<std::filesystem::
   return 0;
 }
 
+bool writes_mxnet(const Arguments& arguments) {
+  const bool chosen =
+      arguments.format == "mxnet" || (arguments.format.empty() && mxnet::symbol_path_for(arguments.second));
+  if (!chosen && arguments.mxnet_options) throw ArgumentError("MXNet's options need --format mxnet");
+  return chosen;
+}
+
+int export_mxnet(const Arguments& arguments, const Model& model) {
+  const std::string& prefix = arguments.second;
+  const mxnet::ExportedPaths paths =
+      mxnet::export_model(model, prefix, mxnet::options_for(model, prefix, arguments.mxnet));
+  std::vector<std::filesystem::path> written = {paths.params_path};
+  if (paths.symbol_path) written.insert(written.begin(), *paths.symbol_path);
+  return report_paths(arguments, written);
+}
+
 int report_removed(const Arguments& arguments, const std::vector<Version>& removed) {
   if (as_json(arguments, removed)) return 0;
   for (const Version& version : removed) print(cat("removed ", version.ref()));
@@ -116,17 +134,21 @@ int run_derive(const Arguments& arguments) {
     const auto [name, path] = split_assignment(assignment);
     changes.attachments.files[name] = Bytes(std::string(InputFile(os::File::open(path)).bytes()));
   }
+  if (arguments.graph) changes.attachments.graph = Graph::load(*arguments.graph);
   return report_commit(arguments, arguments.store().derive(arguments.first, arguments.name, changes,
                                                            commit_options(arguments)));
 }
 
 int run_export(const Arguments& arguments) {
+  if (writes_mxnet(arguments)) return export_mxnet(arguments, arguments.store().open(arguments.first));
   return report_paths(arguments,
                       arguments.store().export_model(arguments.first, arguments.second, arguments.format));
 }
 
 int run_convert(const Arguments& arguments) {
   if (arguments.quantize) return run_quantize(arguments);
+  if (writes_mxnet(arguments))
+    return export_mxnet(arguments, open_path(arguments.first, Mode::readonly, arguments.select));
   return report_paths(arguments,
                       convert(arguments.first, arguments.second, arguments.format, arguments.select));
 }

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "mstore/mxnet.hpp"
 #include "mstore/store.hpp"
 
 namespace mstore::cli {
@@ -35,6 +36,11 @@ struct Arguments {
   bool sizes = false;
   bool dry_run = false;
   bool quantize = false;
+  bool dot = false;
+  std::optional<std::string> graph;
+  mxnet::ExportOptions mxnet;
+  /// One of MXNet's own options was given.
+  bool mxnet_options = false;
 
   Store store() const { return store_path ? Store(*store_path) : Store(); }
   /// A file or a folder if there is one by this name, else a ref.

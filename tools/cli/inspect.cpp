@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <cstdio>
 #include <map>
 
 #include "api/plain.hpp"
@@ -51,6 +52,7 @@ class Inspection {
         all_(model_.infos()),
         sizes_(model_.sizes()) {
     if (model_.version()) sharing_ = arguments.store().sharing(*model_.version());
+    if (const std::optional<Graph> graph = model_.graph()) graph_ = graph->summary(model_.names());
     for (const TensorInfo& tensor : all_) {
       if (passes(arguments.filters, tensor.name)) shown_.push_back(&tensor);
       if (!tensor.tied_to) add_saturating(parameters_, element_count(tensor.shape));
@@ -65,6 +67,7 @@ class Inspection {
     for (Member& size : sizes.as<Dict>().members) report.members.push_back(std::move(size));
     report.append("shared_bytes", sharing_.shared_bytes);
     report.append("shared_with", plain(sharing_.names));
+    report.append("graph", plain(graph_));
     List tensors;
     for (const TensorInfo* tensor : shown_) {
       Dict& fields = tensors.items.emplace_back(plain(*tensor)).as<Dict>();
@@ -118,6 +121,24 @@ class Inspection {
     return join(parts, ", ");
   }
 
+  std::string listed(std::vector<std::string> names) const {
+    constexpr std::size_t most = 8;
+    if (names.size() <= most || arguments_.all) return join(names, ", ");
+    const std::size_t more = names.size() - most;
+    names.resize(most);
+    return cat(join(names, ", "), " and ", count_text(more), " more");
+  }
+
+  /// The commonest first.
+  std::vector<std::string> operator_counts() const {
+    std::vector<std::pair<std::string, std::uint64_t>> ranked(graph_->operators.begin(),
+                                                              graph_->operators.end());
+    std::ranges::stable_sort(ranked, std::greater(), &decltype(ranked)::value_type::second);
+    std::vector<std::string> parts;
+    for (const auto& [name, count] : ranked) parts.push_back(cat(count_text(count), " ", name));
+    return parts;
+  }
+
   void print_summary() const {
     Table table("ll");
     const auto row = [&](const std::string& label, const std::string& text) {
@@ -136,6 +157,14 @@ class Inspection {
     row("saved", savings_text());
     if (sharing_.shared_bytes > 0)
       row("shared", cat(size_text(sharing_.shared_bytes), " with ", quote_some(sharing_.names)));
+
+    if (graph_) {
+      row("graph", cat(counted(graph_->nodes, "node"), ", ", counted(graph_->casts, "cast")));
+      row("inputs", listed(graph_->inputs));
+      row("outputs", listed(graph_->outputs));
+      row("operators", listed(operator_counts()));
+      row("custom", listed(graph_->custom_operators));
+    }
 
     const auto rows = [&](const std::string& label, const std::vector<std::string>& lines) {
       const std::size_t most = arguments_.all ? lines.size() : 10;
@@ -222,12 +251,24 @@ class Inspection {
   std::vector<const TensorInfo*> shown_;
   Sizes sizes_;
   Sharing sharing_;
+  std::optional<GraphSummary> graph_;
   std::uint64_t parameters_ = 0;
 };
+
+void print_dot(const Arguments& arguments) {
+  if (arguments.json) throw ArgumentError("choose one of --dot and --json");
+  const std::optional<Graph> graph = arguments.open(arguments.first).graph();
+  if (!graph) throw NotFoundError(cat(quote(arguments.first), " has no graph to draw; leave out --dot"));
+  std::fputs(graph->to_dot().c_str(), stdout);
+}
 
 }  // namespace
 
 int run_inspect(const Arguments& arguments) {
+  if (arguments.dot) {
+    print_dot(arguments);
+    return 0;
+  }
   const Inspection inspection(arguments);
   arguments.json ? inspection.print_as_json() : inspection.print_as_text();
   return 0;

@@ -73,6 +73,27 @@ class CommandLine {
   void add_format(CLI::App& to) {
     to.add_option("--format", arguments.format, "By default, what the name of OUT suggests")
         ->type_name("NAME");
+    const auto for_mxnet = [&](CLI::Option* option) {
+      return option->group("With --format mxnet, where OUT is a prefix")->each([this](const std::string&) {
+        arguments.mxnet_options = true;
+      });
+    };
+    mxnet::ExportOptions& options = arguments.mxnet;
+    for_mxnet(to.add_option("--epoch", options.epoch, "For the name OUT-0000.params"))
+        ->check(CLI::Range(std::int64_t{0}, INT64_MAX).description(""))
+        ->type_name("N");
+    const auto add_path = [&](const std::string& flag, std::optional<std::filesystem::path>& path,
+                              const char* help) {
+      for_mxnet(to.add_option_function<std::string>(
+                    flag, [&path](const std::string& text) { path = text; }, help))
+          ->type_name("FILE");
+    };
+    add_path("--symbol-path", options.symbol_path, "In place of OUT-symbol.json");
+    add_path("--params-path", options.params_path, "In place of OUT-0000.params");
+    for_mxnet(to.add_flag("--remove-amp-cast,!--keep-amp-cast,!--no-remove-amp-cast", options.remove_amp_cast,
+                          "Bypass the casts of mixed precision, which is the default, or keep them"));
+    for_mxnet(
+        to.add_flag("--deduplicate", options.deduplicate, "Write a tied tensor once, under its last name"));
   }
 
   void add_reading() {
@@ -83,6 +104,7 @@ class CommandLine {
                "Only tensors whose names hold this text or match this glob");
     inspect.add_flag("-a,--all", arguments.all, "One row for each tensor, with nothing folded or left out");
     inspect.add_flag("--stats", arguments.stats, "Read the values: min, max, mean, NaN, Inf and a histogram");
+    inspect.add_flag("--dot", arguments.dot, "Print the graph for Graphviz instead");
 
     command("ls", run_ls, "List the store's models", "--store /data/models ls");
     command("log", run_log, "List a model's versions, newest first", "log gpt2",
@@ -112,6 +134,8 @@ class CommandLine {
     repeatable(derive, "--delete", arguments.deletions, "NAME", "Leave out a tensor or a subtree");
     repeatable(derive, "--metadata", arguments.metadata, "KEY=TEXT", "Set a metadata string");
     repeatable(derive, "--file", arguments.files, "NAME=PATH", "Attach a file");
+    derive.add_option("--graph", arguments.graph, "Set the graph from MXNet's symbol JSON")
+        ->type_name("FILE");
     add_commit_options(derive);
 
     add_format(command("export", run_export, "Write a version as a file or a folder",

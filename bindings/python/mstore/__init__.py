@@ -15,6 +15,7 @@ from mstore._errors import (
     UnsupportedError,
 )
 from mstore._files import convert, load_file, open_file, save_file
+from mstore._graph import Graph, GraphNode, GraphSummary
 from mstore._model import Model
 from mstore._native import native as _library
 from mstore._progress import Progress, progress
@@ -58,6 +59,9 @@ __all__ = [
     "Error",
     "FormatError",
     "GcReport",
+    "Graph",
+    "GraphNode",
+    "GraphSummary",
     "LossWarning",
     "Model",
     "NameChanges",

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from mstore._graph import Graph, packed
 from mstore._loader import Loader
 from mstore._model import Model, Origin
 from mstore._native import Framework, Mode, PathLike, Strings, decoded, listed, native
@@ -22,10 +23,12 @@ def save_file(
     metadata: Mapping[str, Any] | None = None,
     *,
     files: Mapping[str, bytes] | None = None,
+    graph: Graph | None = None,
     durable: bool = True,
 ) -> str:
     """Writes a .mstore file, whole or not at all, and returns its id. `durable` makes it survive a power cut."""
-    return str(native.save_file(tree, path, metadata, {"files": attached(files), "durable": bool(durable)}))
+    options = {"files": attached(files), "graph": packed(graph), "durable": bool(durable)}
+    return str(native.save_file(tree, path, metadata, options))
 
 
 def load_file(

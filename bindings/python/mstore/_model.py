@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mstore._errors import ArgumentError, ConflictError, NotFoundError
+from mstore._graph import Graph, wrap
 from mstore._loader import Loader
 from mstore._native import Framework, Mode, Strings, listed, native
 from mstore._reports import Diff, Sizes, TensorInfo, TensorStats, VerifyReport, diff_report, tensor_info, verify_report
@@ -81,6 +82,12 @@ class Model(Mapping[str, Any]):
     def files(self) -> Mapping[str, bytes]:
         """The attached files, each read when it is asked for."""
         return _Files(self._handle)
+
+    @property
+    def graph(self) -> Graph | None:
+        """Decoded at each use. It needs no custom operator to be registered."""
+        handle = native.graph_of(self._handle)
+        return None if handle is None else wrap(handle)
 
     def __getitem__(self, name: str) -> Any:
         handle, loader = self._open_state()

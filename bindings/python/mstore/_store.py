@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from mstore._errors import ArgumentError
 from mstore._files import attached
+from mstore._graph import Graph, packed
 from mstore._loader import Loader
 from mstore._model import Model, Origin
 from mstore._native import Framework, Mode, PathLike, Strings, decoded, listed, native
@@ -16,9 +17,11 @@ from mstore._version import Ref, Version, identity, ref_text, version_from
 Expect: TypeAlias = Version | Literal[False] | None
 
 
-def _commit_options(files: Mapping[str, bytes] | None, tags: Strings, expect: Expect) -> dict[str, Any]:
+def _commit_options(
+    files: Mapping[str, bytes] | None, graph: Graph | None, tags: Strings, expect: Expect
+) -> dict[str, Any]:
     expected = identity(expect) if isinstance(expect, Version) else expect
-    return {"files": attached(files), "tags": listed(tags), "expect": expected}
+    return {"files": attached(files), "graph": packed(graph), "tags": listed(tags), "expect": expected}
 
 
 class Writer:
@@ -96,11 +99,12 @@ class Store:
         *,
         metadata: Mapping[str, Any] | None = None,
         files: Mapping[str, bytes] | None = None,
+        graph: Graph | None = None,
         tags: Strings = (),
         expect: Expect = None,
     ) -> Version:
         """Commits a tree, durably, writing only the chunks that the store lacks."""
-        return self._kept(self._handle.save(name, tree, metadata, _commit_options(files, tags, expect)))
+        return self._kept(self._handle.save(name, tree, metadata, _commit_options(files, graph, tags, expect)))
 
     def writer(
         self,
@@ -108,10 +112,11 @@ class Store:
         *,
         metadata: Mapping[str, Any] | None = None,
         files: Mapping[str, bytes] | None = None,
+        graph: Graph | None = None,
         tags: Strings = (),
         expect: Expect = None,
     ) -> Writer:
-        return Writer(self._handle.writer(name, metadata, _commit_options(files, tags, expect)), self._path)
+        return Writer(self._handle.writer(name, metadata, _commit_options(files, graph, tags, expect)), self._path)
 
     def derive(
         self,
@@ -122,14 +127,16 @@ class Store:
         delete: Strings = (),
         metadata: Mapping[str, Any] | None = None,
         files: Mapping[str, bytes] | None = None,
+        graph: Graph | None = None,
         tags: Strings = (),
         expect: Expect = None,
     ) -> Version:
         """Commits `base` with some flat names replaced, added or deleted, leaving the rest unread.
 
-        `metadata` and `files` are merged. Names tied to a replaced one follow it, unless given too.
+        `metadata` and `files` are merged, and `graph` replaces the base's. Names tied to a replaced one
+        follow it, unless given too.
         """
-        options = _commit_options(files, tags, expect) | {"name": name, "delete": listed(delete)}
+        options = _commit_options(files, graph, tags, expect) | {"name": name, "delete": listed(delete)}
         return self._kept(self._handle.derive(ref_text(base), tensors, metadata, options))
 
     def load(
@@ -160,7 +167,7 @@ class Store:
         self, source: PathLike, name: str, *, select: Strings | None = None, tags: Strings = (), expect: Expect = None
     ) -> Version:
         """Commits a file, a shard index or a folder. `select` picks files of a folder."""
-        options = _commit_options(None, tags, expect) | {"select": listed(select)}
+        options = _commit_options(None, None, tags, expect) | {"select": listed(select)}
         return self._kept(self._handle.import_model(source, name, options))
 
     def export_model(self, ref: Ref, destination: PathLike, *, format: str | None = None) -> list[str]:

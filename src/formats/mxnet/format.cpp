@@ -1,9 +1,42 @@
 #include "formats/mxnet/format.hpp"
 
+#include "base/arithmetic.hpp"
+#include "formats/mxnet/checkpoint.hpp"
+#include "formats/mxnet/params.hpp"
+#include "formats/mxnet/symbol.hpp"
+#include "formats/shard_index.hpp"
+
 namespace mstore::mxnet {
+namespace {
+
+bool is_params(std::string_view bytes) {
+  return bytes.size() >= sizeof list_magic && load_unaligned<std::uint64_t>(bytes.data()) == list_magic;
+}
+
+bool is_symbol(std::string_view bytes) {
+  return looks_like_json(bytes) && bytes.find(R"("nodes")") != std::string_view::npos &&
+         bytes.find(R"("weight_map")") == std::string_view::npos;
+}
+
+bool recognise(std::string_view bytes) {
+  return is_params(bytes) || is_symbol(bytes);
+}
+
+Contents read(const InputFile& input, Inputs& /*inputs*/) {
+  if (is_params(input.bytes())) return read_params(input);
+  return {"mxnet", Dict(), {.graph = read_symbol(input.bytes(), input.path())}};
+}
+
+std::vector<std::string> write(const Model& model, const std::string& path) {
+  const ExportedPaths paths = write_checkpoint(model, path, options_for(model, path, {}));
+  if (!paths.symbol_path) return {paths.params_path};
+  return {*paths.symbol_path, paths.params_path};
+}
+
+}  // namespace
 
 std::vector<Format> formats() {
-  return {};
+  return {{"mxnet", {".params"}, recognise, read, write}};
 }
 
 }  // namespace mstore::mxnet

@@ -1,0 +1,142 @@
+"""A model's computation graph."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from mstore._errors import ArgumentError, FormatError
+from mstore._native import PathLike, native
+
+#: (node, output, version); where one is given, the version may be left out.
+Entry: TypeAlias = tuple[int, ...]
+Attribute: TypeAlias = int | str | Sequence[int] | Sequence[str]
+
+
+@dataclass(frozen=True)
+class GraphNode:
+    #: "null" is a variable: an input or a parameter.
+    op: str
+    name: str
+    attrs: Mapping[str, str] = field(default_factory=dict)
+    inputs: Sequence[Entry] = field(default_factory=list)
+    control_deps: Sequence[int] = field(default_factory=list)
+    subgraphs: Sequence["Graph"] = field(default_factory=list)
+    #: Hidden ones included. 0 has the graph work it out, and stays only on a Custom node.
+    outputs: int = 0
+
+
+@dataclass(frozen=True)
+class GraphSummary:
+    """Counts include subgraphs."""
+
+    nodes: int
+    #: Every variable: a graph alone cannot tell data from parameters.
+    inputs: list[str]
+    outputs: list[str]
+    operators: dict[str, int]
+    casts: int
+    #: The op_types that a runtime must have registered.
+    custom_operators: list[str]
+
+
+def _tagged(value: Attribute) -> tuple[str, Attribute]:
+    if isinstance(value, list | tuple):
+        return "list_str" if value and isinstance(value[0], str) else "list_int", value
+    return "str" if isinstance(value, str) else "int", value
+
+
+class Graph:
+    """An immutable graph. Nodes are numbered depth first from the heads, so equal graphs compare equal."""
+
+    def __init__(
+        self, nodes: Iterable[GraphNode], heads: Iterable[Entry], attrs: Mapping[str, Attribute] | None = None
+    ) -> None:
+        self._handle = native.graph_from_packed(
+            {
+                "nodes": [vars(node) | {"subgraphs": [packed(inner) for inner in node.subgraphs]} for node in nodes],
+                "heads": list(heads),
+                "attrs": {name: _tagged(value) for name, value in (attrs or {}).items()},
+            }
+        )
+
+    @staticmethod
+    def from_json(text: str | bytes) -> "Graph":
+        """Reads MXNet's symbol JSON of any version, and upgrades an old one."""
+        try:
+            return wrap(native.graph_from_json(text.decode() if isinstance(text, bytes) else text))
+        except UnicodeDecodeError as error:
+            raise FormatError(f"the symbol is not UTF-8: {error}") from None
+
+    @staticmethod
+    def load(path: PathLike) -> "Graph":
+        return wrap(native.graph_from_file(path))
+
+    def to_json(self, remove_amp_cast: bool = True) -> str:
+        return str(self._handle.to_json({"remove_amp_cast": bool(remove_amp_cast)}))
+
+    def save(self, path: PathLike, remove_amp_cast: bool = True) -> None:
+        """Writes what `to_json` returns, whole or not at all."""
+        self._handle.save(path, {"remove_amp_cast": bool(remove_amp_cast)})
+
+    def to_dot(self) -> str:
+        """For Graphviz."""
+        return str(self._handle.to_dot())
+
+    @cached_property
+    def nodes(self) -> Sequence[GraphNode]:
+        """A copy, in which an input always comes before its users."""
+        return tuple(
+            GraphNode(**node | {"subgraphs": [wrap(self._handle.subgraph(i, k)) for k in range(node["subgraphs"])]})
+            for i, node in enumerate(self._handle.nodes())
+        )
+
+    @property
+    def heads(self) -> list[Entry]:
+        return list(self._handle.heads())
+
+    @property
+    def attrs(self) -> dict[str, Attribute]:
+        return dict(self._handle.attrs())
+
+    def summary(self) -> GraphSummary:
+        return GraphSummary(**self._handle.summary())
+
+    def without_amp_cast(self) -> "Graph":
+        """The graph that `to_json` writes by default."""
+        return wrap(self._handle.without_amp_cast())
+
+    def instantiate(self) -> dict[int, Any]:
+        """A new instance from `mstore.ops` for each Custom node, by node index. A subgraph gives its own."""
+        return dict(self._handle.instantiate())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Graph) and bool(self._handle.equals(other._handle))
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.heads))
+
+    def __repr__(self) -> str:
+        return f"<mstore.Graph, {self.summary().nodes} nodes>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpack, (packed(self),)
+
+
+def wrap(handle: Any) -> Graph:
+    graph = Graph.__new__(Graph)
+    graph._handle = handle
+    return graph
+
+
+def packed(graph: Graph | None) -> Any:
+    """What the native `graph` option takes."""
+    if graph is None:
+        return None
+    if not isinstance(graph, Graph):
+        raise ArgumentError(f"a graph must be a mstore.Graph, not {type(graph).__name__}; see Graph.from_json")
+    return graph._handle.packed()
+
+
+def _unpack(fields: Any) -> Graph:
+    return wrap(native.graph_from_packed(fields))
