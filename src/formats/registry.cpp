@@ -4,37 +4,22 @@
 
 #include "base/text.hpp"
 #include "formats/bigdl/format.hpp"
+#include "formats/gguf/gguf.hpp"
+#include "formats/impostors.hpp"
 #include "formats/mxnet/format.hpp"
+#include "formats/numpy/numpy.hpp"
 #include "formats/onnx/onnx.hpp"
 #include "formats/refusal.hpp"
 #include "formats/safetensors.hpp"
 #include "formats/shard_index.hpp"
+#include "formats/torch/torch.hpp"
 
 namespace mstore {
 namespace {
 
-/// What people most often have in place of a model.
 std::string what_it_is(std::string_view bytes) {
-  std::string start(bytes.substr(0, 512));
-  std::ranges::transform(start, start.begin(),
-                         [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
-  if (bytes.empty()) return "it is empty; a download or a save probably failed, so fetch it again";
-  if (start.find("git-lfs.github.com/spec") != std::string::npos) {
-    return "it is a Git LFS pointer, not the model itself; run 'git lfs pull' in its repository";
-  }
-  if (start.find("<!doctype html") != std::string::npos || start.find("<html") != std::string::npos) {
-    return "it is an HTML page, probably an error or a login page from a download; fetch the file itself";
-  }
-  if (start.starts_with("<?xml"))
-    return "it is an XML document, probably an error from a download; fetch it again";
-  if (start.starts_with("\x1f\x8b")) return "it is compressed with gzip; unpack it first";
-  if (bytes.starts_with("\x89HDF"))
-    return "it is an HDF5 file, which mstore does not read; convert it to safetensors";
-  if (bytes.starts_with("\x89MST"))
-    return "it is a part of a store, or a damaged .mstore file; open the store itself";
-  if (start.find_first_not_of('\0') == std::string::npos) {
-    return "it starts with zeros; a download or a copy probably did not finish, so fetch it again";
-  }
+  if (const std::optional<std::string> answer = failed_download(bytes)) return *answer;
+  if (const std::optional<std::string> answer = other_kind_of_file(bytes)) return *answer;
   std::vector<std::string> names = {"mstore"};
   for (const Format& format : formats()) names.emplace_back(format.name);
   return cat("it has ", bytes.size(), " bytes, starts with ", quote(bytes.substr(0, 24)),
@@ -47,28 +32,34 @@ std::span<const Format> formats() {
   static const std::vector<Format> all = [] {
     std::vector<Format> list = {
         {"safetensors", {".safetensors"}, safetensors::recognise, safetensors::read, safetensors::write},
+        {"torch", {".bin", ".pt", ".pth", ".ckpt"}, torch::recognise, torch::read, nullptr},
+        {"gguf", {".gguf"}, gguf::recognise, gguf::read, gguf::write},
         {"onnx", {".onnx"}, onnx::recognise, onnx::read, onnx::write},
     };
     for (const std::vector<Format>& family : {mxnet::formats(), bigdl::formats()})
       list.insert(list.end(), family.begin(), family.end());
+    list.push_back({"npz", {".npz"}, npz::recognise, npz::read, npz::write});
+    list.push_back({"npy", {".npy"}, npy::recognise, npy::read, npy::write});
     return list;
   }();
   return all;
 }
 
+const Format* format_of(std::string_view bytes) {
+  const auto found =
+      std::ranges::find_if(formats(), [&](const Format& format) { return format.recognise(bytes); });
+  return found == formats().end() ? nullptr : &*found;
+}
+
 Contents read_shard(const InputFile& input, Inputs& inputs) {
-  for (const Format& format : formats()) {
-    if (format.recognise(input.bytes()))
-      return naming_file(input.path(), [&] { return format.read(input, inputs); });
-  }
-  input.fail(what_it_is(input.bytes()));
+  const Format* format = format_of(input.bytes());
+  if (format == nullptr) input.fail(what_it_is(input.bytes()));
+  return naming_file(input.path(), [&] { return format->read(input, inputs); });
 }
 
 Contents read_foreign(const InputFile& input, Inputs& inputs) {
-  const bool known =
-      std::ranges::any_of(formats(), [&](const Format& format) { return format.recognise(input.bytes()); });
-  if (!known && looks_like_json(input.bytes())) return read_sharded(input, inputs);
-  return read_shard(input, inputs);
+  const bool is_index = looks_like_json(input.bytes()) && format_of(input.bytes()) == nullptr;
+  return is_index ? read_sharded(input, inputs) : read_shard(input, inputs);
 }
 
 }  // namespace mstore

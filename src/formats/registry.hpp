@@ -23,6 +23,9 @@ struct Format {
 /// The foreign formats, in the order in which a folder's weights are preferred.
 std::span<const Format> formats();
 
+/// Null if no format recognises these bytes.
+const Format* format_of(std::string_view bytes);
+
 /// Reads a file of any foreign format, or a shard index. Otherwise it says what the file really is.
 Contents read_foreign(const InputFile& input, Inputs& inputs);
 

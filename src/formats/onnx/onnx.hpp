@@ -14,6 +14,9 @@ inline constexpr std::string_view skeleton_name = "model.onnx";
 bool recognise(std::string_view bytes);
 Contents read(const InputFile& input, Inputs& inputs);
 
+/// Whether `bytes` is a model that marks some tensor as external, and gives no offset or length for any.
+bool is_skeleton(std::string_view bytes);
+
 /// Puts `tensors` back into `skeleton`, and returns every path written.
 std::vector<std::string> write_skeleton(const std::string& path, std::string_view skeleton,
                                         std::span<const NamedTensor> tensors, const Dict& metadata);

@@ -176,6 +176,20 @@ std::vector<std::string> write_filled(const std::string& path, std::string_view 
 
 }  // namespace
 
+bool is_skeleton(std::string_view bytes) try {
+  bool marked = false;
+  bool placed = false;
+  rewrite_tensors(bytes, [&](std::string_view message, const TensorPlace& /*place*/) {
+    const TensorProto proto(message);
+    marked |= proto.external;
+    placed |= proto.external_data.size() > 1;
+    return Message();
+  });
+  return marked && !placed;
+} catch (const std::runtime_error&) {
+  return false;
+}
+
 std::vector<std::string> write_skeleton(const std::string& path, std::string_view skeleton,
                                         std::span<const NamedTensor> tensors, const Dict& metadata) {
   return naming_file(std::string(skeleton_name),

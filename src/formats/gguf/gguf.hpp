@@ -1,0 +1,16 @@
+#pragma once
+
+#include "formats/input.hpp"
+
+/// llama.cpp's format. A block-quantised tensor is a composite whose one part holds its rows as bytes.
+namespace mstore::gguf {
+
+inline constexpr std::string_view magic = "GGUF";
+inline constexpr std::string_view quantized_kind = "gguf.quantized";
+
+bool recognise(std::string_view bytes);
+/// Any part of a split model gives the whole.
+Contents read(const InputFile& input, Inputs& inputs);
+std::vector<std::string> write(const Model& model, const std::string& path);
+
+}  // namespace mstore::gguf

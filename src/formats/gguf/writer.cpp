@@ -1,0 +1,152 @@
+#include <algorithm>
+#include <ranges>
+#include <unordered_map>
+
+#include "base/report.hpp"
+#include "formats/folder_layout.hpp"
+#include "formats/gguf/gguf.hpp"
+#include "formats/gguf/metadata.hpp"
+#include "formats/gguf/tensor_types.hpp"
+#include "formats/json.hpp"
+#include "formats/output.hpp"
+#include "model/names.hpp"
+
+namespace mstore::gguf {
+namespace {
+
+constexpr std::size_t ggml_rank = 4;
+constexpr std::size_t ggml_name_bytes = 63;
+
+class FileWriter {
+ public:
+  explicit FileWriter(const std::string& path) : path_(path) {}
+
+  void write(const Model& model) {
+    Value tree = model.tree();
+    unwrap_blocks(tree, "");
+    const std::vector<NamedTensor> tensors = flatten_for("GGUF", tree);
+    warn_dropped("a GGUF file", "attached files", model.file_names());
+    const Dict metadata = model.metadata();
+    const std::uint32_t alignment = alignment_in(metadata).value_or(0);
+    if (alignment == 0) refuse(cat("its ", alignment_key, " is not a power of two; correct that metadata"));
+
+    std::string header(magic);
+    append_number<std::uint32_t>(header, 3);
+    append_number<std::uint64_t>(header, tensors.size());
+    append_metadata(header, metadata);
+    std::uint64_t total = 0;
+    std::vector<std::string> past_ggml;
+    for (const NamedTensor& named : tensors) {
+      append_record(header, named);
+      append_number(header, total);
+      add_saturating(total, round_up(named.tensor.nbytes(), alignment));
+      if (named.name.size() > ggml_name_bytes || named.tensor.rank() > ggml_rank)
+        past_ggml.push_back(named.name);
+    }
+    if (!past_ggml.empty()) {
+      report_warning(cat("llama.cpp will refuse tensors with over ", ggml_rank, " dimensions or names over ",
+                         ggml_name_bytes, " bytes: ", quote_some(past_ggml)));
+    }
+
+    OutputFile out(path_);
+    out.write(header);
+    out.pad_to(alignment);
+    out.expect(total);
+    for (const NamedTensor& named : tensors) {
+      out.write(named.tensor);
+      out.pad_to(alignment);
+    }
+    out.publish();
+  }
+
+ private:
+  [[noreturn]] void refuse(const std::string& cause) const {
+    throw UnsupportedError(cat("cannot write ", quote(path_), ": ", cause));
+  }
+
+  /// Replaces each quantised composite by its bytes, and notes their type.
+  void unwrap_blocks(Value& tree, const std::string& prefix) {
+    if (tree.get_if<Dict>() == nullptr) return;
+    for (Member& member : tree.as<Dict>().members) {
+      const std::string name = prefix + key_text(member.key);
+      const auto* composite = member.value.get_if<Composite>();
+      if (composite == nullptr || composite->kind != quantized_kind) {
+        unwrap_blocks(member.value, name + "/");
+        continue;
+      }
+      const Value* type_name = composite->attrs.find("type");
+      const auto* type = std::ranges::find_if(tensor_types, [&](const TensorType& known) {
+        return !known.dtype && type_name != nullptr && *type_name == Value(std::string(known.name));
+      });
+      const Value* part = composite->parts.find("blocks");
+      const TensorView* blocks = part != nullptr ? part->get_if<TensorView>() : nullptr;
+      if (type == tensor_types.end() || blocks == nullptr || blocks->dtype() != DType::uint8 ||
+          blocks->rank() == 0 || blocks->shape().back() % type->block_bytes != 0)
+        refuse(cat(quote(name), " needs a known type, and uint8 blocks whose rows are whole blocks of it"));
+      block_types_[name] = type;
+      member.value = TensorView(*blocks);
+    }
+  }
+
+  void append_record(std::string& header, const NamedTensor& named) const {
+    const auto& [name, tensor] = named;
+    Dims shape = tensor.shape();
+    const auto* type = std::ranges::find(tensor_types, std::optional(tensor.dtype()), &TensorType::dtype);
+    if (const auto found = block_types_.find(name); found != block_types_.end()) {
+      type = found->second;
+      shape.back() = shape.back() / type->block_bytes * type->block_elements;
+    } else if (type == tensor_types.end()) {
+      refuse(cat("GGUF cannot hold the ", info(tensor.dtype()).name, " tensor ", quote(name),
+                 "; export to .mstore instead"));
+    }
+    append_string(header, name);
+    append_number(header, static_cast<std::uint32_t>(shape.size()));
+    for (const std::int64_t length : std::views::reverse(shape)) append_number(header, length);
+    append_number(header, type->code);
+  }
+
+  void append_metadata(std::string& header, const Dict& metadata) const {
+    const Value* given = metadata.find(std::string(types_key));
+    std::unordered_map<std::string, const Value*> types;
+    if (given != nullptr && given->get_if<Dict>() != nullptr) {
+      for (const Member& member : given->as<Dict>().members) types[key_text(member.key)] = &member.value;
+    }
+    std::string entries;
+    std::uint64_t count = 0;
+    std::vector<std::string> converted;
+    std::vector<std::string> split_keys;
+    for (const Member& member : metadata.members) {
+      const std::string key = key_text(member.key);
+      if (is_split_key(key)) split_keys.push_back(key);
+      if (key == types_key || key == FolderLayout::metadata_key || is_split_key(key)) continue;
+      std::optional<std::string> encoded = key == alignment_key
+                                               ? encode_value(alignment_in(metadata).value_or(0), nullptr)
+                                               : encode_value(member.value, types[key]);
+      if (!encoded) {
+        converted.push_back(key);
+        encoded = encode_value(to_json(member.value), nullptr);
+      }
+      append_string(entries, key);
+      entries += encoded.value_or("");
+      ++count;
+    }
+    warn_dropped("a single GGUF file", "the metadata of a split one", split_keys);
+    if (!converted.empty())
+      report_warning(
+          cat("GGUF has no type for some metadata; written as JSON text: ", quote_some(converted)));
+    append_number(header, count);
+    header += entries;
+  }
+
+  const std::string& path_;
+  std::unordered_map<std::string, const TensorType*> block_types_;
+};
+
+}  // namespace
+
+std::vector<std::string> write(const Model& model, const std::string& path) {
+  FileWriter(path).write(model);
+  return {path};
+}
+
+}  // namespace mstore::gguf

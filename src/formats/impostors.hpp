@@ -1,0 +1,16 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+// What people most often have in place of a model. Each answer is a cause and a way out.
+namespace mstore {
+
+/// What is left where a model failed to arrive.
+std::optional<std::string> failed_download(std::string_view bytes);
+
+/// A sound file of a kind that mstore does not read.
+std::optional<std::string> other_kind_of_file(std::string_view bytes);
+
+}  // namespace mstore

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "formats/input.hpp"
+
+/// What `torch.save` writes: a zip since PyTorch 1.6, and a run of pickles before.
+namespace mstore::torch {
+
+bool recognise(std::string_view bytes);
+Contents read(const InputFile& input, Inputs& inputs);
+
+}  // namespace mstore::torch

@@ -1,0 +1,130 @@
+#include "formats/zip.hpp"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "formats/byte_cursor.hpp"
+#include "mstore/limits.hpp"
+
+namespace mstore::zip {
+namespace {
+
+constexpr std::uint64_t best_deflate_ratio = 1032;
+
+void expect_signature(ByteCursor& cursor, std::string_view expected) {
+  if (cursor.take(4) != expected) throw Malformed("there is no zip header at offset ", cursor.position() - 4);
+}
+
+struct CentralDirectory {
+  std::uint64_t size;
+  std::uint64_t offset;
+};
+
+CentralDirectory find_directory(std::string_view bytes) {
+  constexpr std::size_t end_size = 22;
+  constexpr std::size_t locator_size = 20;
+  // A comment of up to 64 KiB may follow the end record.
+  const std::size_t from = bytes.size() - std::min<std::size_t>(bytes.size(), end_size + UINT16_MAX);
+  const std::string_view tail = bytes.substr(from);
+  const std::size_t found =
+      tail.size() < end_size ? std::string_view::npos : tail.rfind(signature::end, tail.size() - end_size);
+  if (found == std::string_view::npos)
+    throw Malformed("it is a zip archive of ", bytes.size(), " bytes with no directory at its end");
+  const std::size_t end = from + found;
+  if (end < locator_size || !bytes.substr(end - locator_size).starts_with(signature::locator64)) {
+    ByteCursor record(bytes, "its zip directory", end + 12);
+    return {record.number<std::uint32_t>(), record.number<std::uint32_t>()};
+  }
+  ByteCursor record(bytes, "its zip directory",
+                    load_unaligned<std::uint64_t>(&bytes[end - locator_size + 8]));
+  expect_signature(record, signature::end64);
+  record.take(36);
+  return {record.number<std::uint64_t>(), record.number<std::uint64_t>()};
+}
+
+std::string_view zip64_values(std::string_view extra) {
+  for (ByteCursor fields(extra, "a zip extra field"); fields.rest().size() >= 4;) {
+    const auto id = fields.number<std::uint16_t>();
+    const std::string_view body = fields.counted<std::uint16_t>();
+    if (id == 1) return body;
+  }
+  return {};
+}
+
+Entry read_central_header(std::string_view bytes, ByteCursor& directory) {
+  Entry entry;
+  expect_signature(directory, signature::central);
+  directory.take(4);
+  const auto flags = directory.number<std::uint16_t>();
+  const auto method = directory.number<std::uint16_t>();
+  directory.take(4);
+  entry.crc = directory.number<std::uint32_t>();
+  std::uint64_t stored_size = directory.number<std::uint32_t>();
+  entry.size = directory.number<std::uint32_t>();
+  const auto name_length = directory.number<std::uint16_t>();
+  const auto extra_length = directory.number<std::uint16_t>();
+  const auto comment_length = directory.number<std::uint16_t>();
+  directory.take(8);
+  std::uint64_t offset = directory.number<std::uint32_t>();
+  entry.name = directory.take(name_length);
+  ByteCursor wide(zip64_values(directory.take(extra_length)), "a zip64 field");
+  directory.take(comment_length);
+  for (std::uint64_t* value : {&entry.size, &stored_size, &offset}) {
+    if (*value == UINT32_MAX && !wide.rest().empty()) *value = wide.number<std::uint64_t>();
+  }
+  if ((flags & 1) != 0 || (method != 0 && method != 8)) {
+    throw Unholdable(
+        "its member ", quote(entry.name),
+        " is encrypted, or compressed by a method other than deflate; zip it again without that");
+  }
+  entry.deflated = method == 8;
+
+  // Only the lengths of the local header are used: streaming writers leave its sizes zero.
+  ByteCursor local(bytes, "a zip member", offset);
+  expect_signature(local, signature::local);
+  local.take(22);
+  const std::uint64_t local_name_length = local.number<std::uint16_t>();
+  local.take(local_name_length + local.number<std::uint16_t>());
+  entry.stored = local.take(stored_size);
+  if (entry.deflated ? entry.size / best_deflate_ratio > stored_size : entry.size != stored_size)
+    throw Malformed("its member ", quote(entry.name), " cannot hold ", entry.size, " bytes in ", stored_size);
+  return entry;
+}
+
+}  // namespace
+
+bool recognise(std::string_view bytes) {
+  return bytes.starts_with(signature::local) || bytes.starts_with(signature::end);
+}
+
+std::vector<Entry> entries(std::string_view bytes) {
+  const CentralDirectory place = find_directory(bytes);
+  ByteCursor directory(bytes, "its zip directory", place.offset);
+  std::vector<Entry> found;
+  std::vector<std::string_view> ranges;
+  std::unordered_set<std::string_view> names;
+  while (directory.position() - place.offset < place.size) {
+    const Entry entry = read_central_header(bytes, directory);
+    if (!names.insert(entry.name).second) throw Malformed("it has two members named ", quote(entry.name));
+    if (names.size() > limits::tensors)
+      throw Unholdable("it passes the limit of ", limits::tensors, " members");
+    if (!entry.name.ends_with('/')) found.push_back(entry);
+    if (!entry.stored.empty()) ranges.push_back(entry.stored);
+  }
+  std::ranges::sort(ranges, {}, [](std::string_view range) { return range.data(); });
+  const auto overlap = [](std::string_view a, std::string_view b) { return a.data() + a.size() > b.data(); };
+  if (std::ranges::adjacent_find(ranges, overlap) != ranges.end()) throw Malformed("its zip members overlap");
+  return found;
+}
+
+bool holds(std::string_view bytes, std::string_view suffix) {
+  try {
+    return recognise(bytes) && std::ranges::any_of(entries(bytes), [&](const Entry& entry) {
+             return entry.name.ends_with(suffix);
+           });
+  } catch (const std::runtime_error&) {
+    return false;
+  }
+}
+
+}  // namespace mstore::zip

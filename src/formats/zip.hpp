@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "mstore/tensor.hpp"
+
+// Reading zip and zip64 archives in place. Faults are thrown as `Malformed` or `Unholdable`.
+namespace mstore::zip {
+
+namespace signature {
+inline constexpr std::string_view local = "PK\3\4", central = "PK\1\2", end = "PK\5\6", end64 = "PK\6\6",
+                                  locator64 = "PK\6\7";
+}
+
+struct Entry {
+  std::string_view name;
+  /// As it lies in the archive.
+  std::string_view stored;
+  /// Once unpacked.
+  std::uint64_t size = 0;
+  std::uint32_t crc = 0;
+  bool deflated = false;
+};
+
+bool recognise(std::string_view bytes);
+
+/// The files, in the order of the central directory. Their names differ and their bytes do not overlap,
+/// so deflate's own ratio bounds what an archive can expand to.
+std::vector<Entry> entries(std::string_view bytes);
+
+/// Whether `bytes` is a sound archive with a file whose name ends so.
+bool holds(std::string_view bytes, std::string_view suffix);
+
+/// Inflates on demand, in bounded memory. Reading the last byte checks the CRC. `owner` keeps the archive
+/// alive, and `path` is what a `FormatError` names.
+std::shared_ptr<const ByteReader> inflater(const Entry& entry, std::shared_ptr<const void> owner,
+                                           const std::string& path);
+
+}  // namespace mstore::zip

@@ -1,0 +1,106 @@
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+
+import mstore
+
+Type = gguf.GGMLQuantizationType
+
+
+def write(path, tensors, fill=lambda _: None, **options):
+    writer = gguf.GGUFWriter(path, "llama", **options)
+    fill(writer)
+    for name, (array, kind) in tensors.items():
+        writer.add_tensor(name, array, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def as_gguf_sees(*paths):
+    readers = [gguf.GGUFReader(path) for path in paths]
+    fields = {
+        key: (field.types, [part.tobytes() for part in field.parts])
+        for key, field in readers[0].fields.items()
+        if not key.startswith(("GGUF.", "split."))
+    }
+    return fields, [(t.name, t.tensor_type, t.shape.tolist(), t.data.tobytes()) for r in readers for t in r.tensors]
+
+
+@pytest.mark.parametrize("name", ["all_kv_types", "ferrox_q8_0_moe", "le_v3_align64"])
+def test_public_files_read_and_export_as_gguf_sees_them(fixtures, store, tmp_path, name):
+    source = fixtures / "gguf" / f"{name}.gguf"
+    version = store.import_model(source, "m")
+    reader, tree = gguf.GGUFReader(source), store.load(version)
+    assert list(tree) == [tensor.name for tensor in reader.tensors]
+    for tensor in reader.tensors:
+        value = tree[tensor.name]
+        array = value.parts["blocks"] if isinstance(value, mstore.Composite) else value
+        np.testing.assert_array_equal(array, tensor.data, strict=True)
+    expected = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    assert {key: store.open(version).metadata[key] for key in expected} == expected
+    store.export_model(version, tmp_path / "out.gguf")
+    assert as_gguf_sees(tmp_path / "out.gguf") == as_gguf_sees(source)
+
+
+def test_any_part_of_a_split_model_gives_the_whole(fixtures, tmp_path):
+    parts = sorted((fixtures / "gguf").glob("dummy-*"))
+    assert mstore.open_file(parts[0]).id == mstore.open_file(parts[1]).id
+    mstore.convert(parts[1], tmp_path / "out.gguf")
+    assert as_gguf_sees(tmp_path / "out.gguf") == as_gguf_sees(*parts)
+
+
+def test_split_models_in_a_folder_and_with_a_part_missing(tmp_path):
+    write(tmp_path / "m.gguf", {name: (np.ones(4, np.float32), None) for name in "abc"}, split_max_tensors=1)
+    assert list(mstore.load_file(tmp_path)) == ["a", "b", "c"]
+    shutil.move(tmp_path / "m-00002-of-00003.gguf", tmp_path / "renamed.gguf")
+    for name, cause in [("m-00001-of-00003.gguf", "00002-of-00003.gguf' is missing"), ("renamed.gguf", "name end in")]:
+        with pytest.raises(mstore.FormatError, match=cause):
+            mstore.open_file(tmp_path / name)
+
+
+def test_every_tensor_type_exports_to_the_same_bytes(tmp_path):
+    random = np.random.default_rng(0)
+    sizes = {kind: size for kind, size in gguf.GGML_QUANT_SIZES.items() if kind != Type.Q8_1}
+    tensors = {kind.name: (random.integers(0, 256, (3, 2 * size), np.uint8), kind) for kind, (_, size) in sizes.items()}
+    source = write(tmp_path / "in.gguf", tensors, lambda writer: writer.add_array("nested", [[1, 2], ["a"]]))
+    model = mstore.open_file(source)
+    assert model.tree()["Q4_K"].attrs == {"type": "Q4_K", "shape": [3, 512]}
+    assert model.metadata["nested"] == [[1, 2], ["a"]]
+    assert model.locate("Q4_K/blocks")[2] == 3 * 2 * 144
+    mstore.convert(source, tmp_path / "out.gguf")
+    assert (tmp_path / "out.gguf").read_bytes() == source.read_bytes()
+
+
+def test_edited_metadata_keeps_its_type_and_new_metadata_gets_one(store, tmp_path):
+    def fill(writer):
+        writer.add_uint16("count", 1)
+        writer.add_uint8("outgrown", 1)
+        writer.add_float32("eps", 1.0)
+
+    store.import_model(write(tmp_path / "in.gguf", {"w": (np.ones(2, np.float32), None)}, fill), "m")
+    edits = {"count": 7, "outgrown": -300, "eps": 1e-5, "new": 5, "exact": 0.1, "typed": np.int8(3), "big": 2**63}
+    store.derive("m", metadata=edits | {"tree": {"a": None}})
+    with pytest.warns(Warning, match="JSON text: 'tree'"):
+        store.export_model("m", tmp_path / "out.gguf")
+    fields = gguf.GGUFReader(tmp_path / "out.gguf").fields
+    names = ["UINT16", "INT32", "FLOAT32", "UINT32", "FLOAT64", "INT8", "UINT64"]
+    assert [fields[key].types[0].name for key in edits] == names
+    assert {key: fields[key].contents() for key in edits} == edits | {"eps": float(np.float32(1e-5))}
+
+
+def test_what_cannot_be_read_or_written_is_named(tmp_path):
+    tensors = {"w": (np.ones(8, np.float32), None)}
+    with pytest.raises(mstore.UnsupportedError, match="big-endian"):
+        mstore.open_file(write(tmp_path / "big.gguf", tensors, endianess=gguf.GGUFEndian.BIG))
+    path = write(tmp_path / "short.gguf", tensors)
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(mstore.FormatError, match=r"'w'.*cut short"):
+        mstore.open_file(path)
+    mstore.save_file({"mask": np.ones(2, bool)}, tmp_path / "m.mstore")
+    with pytest.raises(mstore.UnsupportedError, match="bool tensor 'mask'"):
+        mstore.convert(tmp_path / "m.mstore", tmp_path / "m.gguf")

@@ -1,0 +1,201 @@
+import argparse
+import collections
+import json
+import pickle
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+
+import mstore
+
+both_containers = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
+
+
+def assert_same(actual, expected):
+    assert type(actual) is type(expected)
+    if isinstance(expected, torch.Tensor):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    elif isinstance(expected, np.ndarray):
+        np.testing.assert_array_equal(actual, expected, strict=True)
+    elif isinstance(expected, dict):
+        assert list(actual) == list(expected)
+        assert getattr(actual, "_metadata", None) == getattr(expected, "_metadata", None)
+        assert_same(list(actual.values()), list(expected.values()))
+    elif isinstance(expected, list | tuple):
+        for pair in zip(actual, expected, strict=True):
+            assert_same(*pair)
+    else:
+        assert actual == expected
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(tree, zipped=True, **options):
+        torch.save(tree, tmp_path / "m.pt", _use_new_zipfile_serialization=zipped, **options)
+        return tmp_path / "m.pt"
+
+    return save
+
+
+def rezip(path, changes, compression=zipfile.ZIP_STORED):
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w", compression) as archive:
+        for name, data in members.items():
+            archive.writestr(name, changes.get(name.split("/", 1)[1], data))
+    return path
+
+
+def test_public_files(fixtures):
+    paths = sorted((fixtures / "pytorch").glob("*.pt*"))
+    assert paths
+    for path in paths:
+        assert_same(mstore.load_file(path), torch.load(path, map_location="cpu"))
+
+
+@both_containers
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_a_training_checkpoint(saved, store, zipped, protocol):
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4))
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.randn(5, 3)).sum().backward()
+    optimizer.step()
+    tree = {
+        "model": model.state_dict(),
+        "optimizer": optimizer.state_dict(),
+        "rng": [torch.get_rng_state(), np.random.RandomState(0).get_state()],
+        "plain": [None, True, -1, 70000, -(2**40), 2**70, 0.1, "größe", b"\xff\0a", b"", (), torch.bfloat16],
+        "numpy": [np.float32(1.5), np.dtype("i2"), np.arange(6.0).reshape(2, 3).T],
+        3: torch.nn.Parameter(torch.ones(2), requires_grad=False),
+    }
+    path = saved(tree, zipped, pickle_protocol=protocol)
+    assert_same(mstore.load_file(path), tree)
+    assert_same(store.load(store.import_model(path, "m")), tree)
+
+
+@both_containers
+def test_every_dtype(saved, zipped):
+    names = "bool uint8 int8 int16 uint16 int32 uint32 int64 uint64 half bfloat16 float double cfloat cdouble"
+    dtypes = [getattr(torch, name) for name in [*names.split(), "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"]]
+    tree = [torch.arange(1, 7).to(dtype)[2:] for dtype in dtypes]
+    tree.append(torch.arange(4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2))
+    for loaded, tensor in zip(mstore.load_file(saved(tree, zipped)), tree, strict=True):
+        assert (loaded.dtype, loaded.view(torch.uint8).tolist()) == (tensor.dtype, tensor.view(torch.uint8).tolist())
+
+
+@both_containers
+def test_views_ties_and_lazy_flags(saved, zipped):
+    base, waves = torch.arange(24.0).reshape(4, 6), torch.randn(3, dtype=torch.cfloat)
+    tree = {"a": base, "tied": base.detach(), "rows": base[1:3], "t": base.T, "step": base[:, ::2], "none": base[4:]}
+    tree |= {"wide": torch.ones(1).expand(3, 3), "conj": waves.conj(), "neg": torch._neg_view(torch.ones(2))}
+    loaded = mstore.load_file(saved(tree, zipped))
+    assert_same(loaded, tree)
+    assert loaded["tied"] is loaded["a"]
+    assert loaded["rows"].data_ptr() == loaded["a"][1].data_ptr()
+
+
+def test_a_zip_is_used_in_place(saved):
+    path, offset, length = mstore.open_file(saved({"w": torch.arange(4.0)})).locate("w")
+    assert np.fromfile(path, np.float32, length // 4, offset=offset).tolist() == [0, 1, 2, 3]
+
+
+@both_containers
+@pytest.mark.filterwarnings("ignore")
+def test_sparse_and_quantised_tensors_match_a_direct_save(saved, store, zipped):
+    dense = torch.eye(4)
+    tree = [dense.to_sparse(), dense.to_sparse_csr(), dense.to_sparse_csc(), dense.to_sparse_bsr((2, 2))]
+    tree += [torch.nn.Parameter(dense.to_sparse()), torch.quantize_per_tensor(dense, 0.1, 3, torch.quint8)]
+    tree += [
+        torch.quantize_per_channel(dense, torch.rand(4).double() + 1, torch.arange(4), 1, torch.qint8),
+        torch.qint8,
+    ]
+    path = saved(tree, zipped)
+    assert_same(mstore.load_file(path), tree)
+    assert store.import_model(path, "m").id == store.save("n", tree).id
+
+
+def test_deflated_big_endian_and_unchecksummed_archives(saved):
+    tree = {"w": torch.arange(6.0).reshape(2, 3).T}
+    assert_same(mstore.load_file(rezip(saved(tree), {}, zipfile.ZIP_DEFLATED)), tree)
+    swapped = {"byteorder": b"big", "data/0": np.arange(6, dtype=">f4").tobytes()}
+    assert_same(mstore.load_file(rezip(saved(tree), swapped)), tree)
+    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+        assert_same(mstore.load_file(saved(tree)), tree)
+
+
+def test_values_that_become_plainer_are_named(saved):
+    tagged = torch.ones(1)
+    tagged.note = "lost"
+    tree = [{1}, collections.Counter([5]), collections.defaultdict(list, a=[]), torch.device("cuda:1"), tagged]
+    with pytest.warns(Warning, match="Counters.*defaultdicts.*devices.*sets.*attributes"):
+        loaded = mstore.load_file(saved([*tree, torch.Size([2]), 1 + 2j]))
+    assert loaded == [[1], {5: 1}, {"a": []}, "cuda:1", 1, (2,), 1 + 2j]
+
+
+@both_containers
+def test_no_code_runs_and_the_global_is_named(saved, tmp_path, zipped):
+    class Opens:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    cases = [(Opens(), r"io\.open"), (argparse.Namespace(), r"argparse\.Namespace"), (torch.nn.ReLU(), "ReLU")]
+    for value, name in cases:
+        with pytest.raises(mstore.UnsupportedError, match=f"m.pt.*{name}.*never runs code"):
+            mstore.open_file(saved({"w": torch.ones(1), "x": value}, zipped))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_expansion_and_cycles_are_bounded(saved):
+    doubling, cycle = [0], []
+    for _ in range(60):
+        doubling = [doubling, doubling]
+    cycle.append(cycle)
+    for tree, cause in [(doubling, "expands past"), (["x" * 100_000] * 100_000, "expands past"), (cycle, "itself")]:
+        with pytest.raises(mstore.UnsupportedError, match=cause):
+            mstore.open_file(saved(tree))
+
+
+@both_containers
+def test_a_file_cut_short_is_refused(saved, zipped):
+    path = saved({"w": torch.ones(50)}, zipped)
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(mstore.FormatError, match=f"{path.stat().st_size} bytes.*cut short"):
+        mstore.open_file(path)
+
+
+def test_a_short_storage_and_a_changed_pickle_are_refused(saved):
+    with pytest.raises(mstore.FormatError, match="storage '0' has 4 bytes"):
+        mstore.open_file(rezip(saved(torch.ones(2)), {"data/0": bytes(4)}))
+    path = saved({"weight": torch.ones(2)})
+    path.write_bytes(path.read_bytes().replace(b"weight", b"height"))
+    with pytest.raises(mstore.FormatError, match="CRC"):
+        mstore.open_file(path)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_and_plain_pickles_are_named(tmp_path):
+    torch.jit.script(torch.nn.Linear(1, 1)).save(tmp_path / "script.pt")
+    (tmp_path / "plain.pt").write_bytes(pickle.dumps({"a": 1}))
+    for name, cause in [("script.pt", "TorchScript"), ("plain.pt", "Python pickle")]:
+        with pytest.raises(mstore.Error, match=cause):
+            mstore.open_file(tmp_path / name)
+
+
+def test_shards(tmp_path):
+    tree = {"b": torch.ones(2), "a": torch.zeros(3)}
+    shards = {name: f"pytorch_model-0000{i}-of-00002.bin" for i, name in enumerate(tree, 1)}
+    for name, shard in shards.items():
+        torch.save({name: tree[name]}, tmp_path / shard)
+    (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": shards}))
+    assert_same(mstore.load_file(tmp_path), tree)
+    assert not mstore.open_file(tmp_path).files
+
+
+@pytest.mark.long
+def test_zip64(saved):
+    big = torch.empty((1 << 32) + 64, dtype=torch.uint8)
+    big[-1] = 7
+    loaded = mstore.load_file(saved({"big": big, "after": torch.arange(3)}))
+    assert (len(loaded["big"]), loaded["big"][-1], loaded["after"].tolist()) == (len(big), 7, [0, 1, 2])
