@@ -21,4 +21,9 @@ if swig.found()
   if get_option('python')
     subdir('python')
   endif
+  # A project that embeds the library gets the Perl module only by asking for it.
+  perl_wanted = get_option('perl').disable_auto_if(meson.is_subproject())
+  if perl_wanted.allowed() and not wheel
+    subdir('perl')
+  endif
 endif

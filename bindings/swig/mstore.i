@@ -1,5 +1,5 @@
 // The one interface for both languages. Each gives, in its language.i, a header that defines
-// `host::to_value`, `to_text`, `to_path`, `from_value` and `raise`, and says how a call is wrapped.
+// `host::to_value`, `to_text`, `to_path`, `from_value` and `attempt`, and says how a call is wrapped.
 %include "language.i"
 
 %{
@@ -40,3 +40,7 @@ RETURNED(std::string)
 %include "facade.hpp"
 %include "graph_facade.hpp"
 %include "transform_facade.hpp"
+
+#ifdef SWIGPERL
+%include "extras.i"
+#endif

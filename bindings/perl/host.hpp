@@ -1,0 +1,29 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "facade.hpp"
+
+struct sv;
+
+// Perl's side of the shared interface.
+namespace mstore::host {
+
+/// Its tensors keep their ndarrays alive.
+Value to_value(sv* scalar);
+std::string to_text(sv* scalar);
+facade::Path to_path(sv* scalar);
+
+/// A mortal. `cache` refers to a hash, in which shared storages and tied tensors are kept between calls.
+sv* from_value(Value value, sv* cache = nullptr);
+
+/// These return false with `$@` set, if `work` throws. Dying would skip the destructors of C++.
+bool attempt(const std::function<void()>& work);
+/// Also passes on signals, progress and warnings.
+bool call_monitored(const std::function<void()>& work);
+
+/// Call once PDL is loaded.
+void connect_to_pdl();
+
+}  // namespace mstore::host

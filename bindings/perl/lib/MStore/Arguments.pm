@@ -1,0 +1,110 @@
+package MStore::Arguments;
+
+use v5.36;
+
+use Exporter     qw(import);
+use List::Util   qw(any pairs);
+use Scalar::Util qw(blessed looks_like_number);
+use overload     ();
+
+use MStore::Error  ();
+use MStore::Values ();
+
+our @EXPORT_OK = qw(attachments is_a is_ndarray name_text opening options path_text refuse);
+
+my %FLAG   = map { $_ => 1 } qw(all dry_run durable sizes verify);
+my %NUMBER = map { $_ => 1 } qw(keep wait);
+
+sub refuse ($message) { return MStore::ArgumentError->throw($message) }
+
+sub is_a ( $value, $class ) { return !!( blessed($value) && $value->isa($class) ) }
+
+sub is_ndarray ($value) { return is_a( $value, 'PDL' ) }
+
+sub path_text ($path) { return blessed($path) && overload::Method( $path, q{""} ) ? "$path" : $path }
+
+sub name_text ($ref) { return is_a( $ref, 'MStore::Version' ) ? $ref->ref : $ref }
+
+sub options ( $pairs, @known ) {
+    refuse('options must be name => value pairs') if $pairs->@* % 2;
+    my %given;
+    for my $pair ( pairs $pairs->@* ) {
+        my ( $name, $value ) = ( $pair->[0] // q{}, $pair->[1] );
+        refuse( "there is no option '$name'; choose from " . join ', ', @known ) if !any { $_ eq $name } @known;
+        $given{$name}
+            = !defined $value                             ? undef
+            : $FLAG{$name}                                ? !!$value
+            : $NUMBER{$name} && looks_like_number($value) ? 0 + $value
+            :                                               $value;
+    }
+    return \%given;
+}
+
+sub opening ( $pairs, @more ) {
+    my $given = options( $pairs, qw(mode verify), @more );
+    if ( ( $given->{mode} // q{} ) eq 'readonly' ) {
+        MStore::UnsupportedError->throw(q{PDL crashes on writing to read-only memory; use mode => 'private'});
+    }
+    return $given;
+}
+
+sub attachments ($given) {
+    my %rest = $given->%*;
+    if ( ref $rest{files} eq 'HASH' ) {
+        my %files = $rest{files}->%*;
+        $_ = MStore::Bytes->new($_) for grep { defined && !ref } values %files;
+        $rest{files} = \%files;
+    }
+    my $expect = $rest{expect};
+    if ( defined $expect ) {
+        $rest{expect} = is_a( $expect, 'MStore::Version' ) ? $expect->_identity : $expect || !!0;
+    }
+    return ( delete $rest{metadata}, \%rest );
+}
+
+1;
+
+__END__
+
+=head1 NAME
+
+MStore::Arguments - how MStore's modules read their arguments
+
+=head1 DESCRIPTION
+
+For MStore's own use. The native module checks types; this settles what Perl leaves open, such as whether 1 is
+a number or a truth.
+
+=head2 refuse
+
+Dies with an C<MStore::ArgumentError>.
+
+=head2 is_a
+
+Whether a value is an object of a class.
+
+=head2 is_ndarray
+
+Whether a value is an ndarray.
+
+=head2 path_text
+
+A path object's string.
+
+=head2 name_text
+
+A version's ref.
+
+=head2 options
+
+A hash of the pairs, whose names must be among those known.
+
+=head2 opening
+
+The options of a call that opens a model.
+
+=head2 attachments
+
+The metadata, and the other options of a call that saves.
+
+=cut

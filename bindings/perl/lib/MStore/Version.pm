@@ -1,0 +1,80 @@
+package MStore::Version;
+
+use v5.36;
+
+use MStore::Arguments qw(is_a);
+use MStore::Native    ();
+
+use overload q{""} => sub ( $self, @ ) { $self->{ref} }, fallback => 1;
+
+sub _new ( $class, $fields, $store ) { return bless { $fields->%*, _store => $store }, $class }
+
+# Reads the metadata now, for a version that may outlive its manifest. A failure shows when it is asked for.
+sub _kept ($self) {
+    local $@ = undef;
+    $self->{metadata} = eval { $self->metadata };
+    die $@ if $@ && !is_a( $@, 'MStore::Error' );
+    return $self;
+}
+
+sub _identity ($self) { return { name => $self->{name}, number => $self->{number}, id => $self->{id} } }
+
+sub ref         ($self) { return $self->{ref} }
+sub name        ($self) { return $self->{name} }
+sub number      ($self) { return $self->{number} }
+sub id          ($self) { return $self->{id} }
+sub tags        ($self) { return $self->{tags}->@* }
+sub created     ($self) { return $self->{created} }
+sub bytes_added ($self) { return $self->{bytes_added} }
+
+sub metadata ($self) {
+    return $self->{metadata} //= MStore::Native::StoreHandle->new( $self->{_store} )->metadata( $self->_identity );
+}
+
+1;
+
+__END__
+
+=head1 NAME
+
+MStore::Version - one commit of a model
+
+=head1 DESCRIPTION
+
+A version as it stood when it was looked up. It serves wherever a ref does, and as a string it is its ref.
+
+=head1 METHODS
+
+=head2 ref
+
+Always C<NAME:vN>.
+
+=head2 name
+
+The model's name in the store.
+
+=head2 number
+
+Counts the name's commits from 1, and is never reused.
+
+=head2 id
+
+Names the content. Equal models have equal ids.
+
+=head2 tags
+
+A list of its tags.
+
+=head2 created
+
+Seconds since the epoch, with a fraction.
+
+=head2 bytes_added
+
+Bytes of tensors and files that the store did not hold before this commit.
+
+=head2 metadata
+
+A hash reference.
+
+=cut
