@@ -1,11 +1,13 @@
 """Sparse and quantised tensors, and other devices. The meta device and CPU tensors stand in for a GPU."""
 
 import pytest
+import safetensors.torch
 import torch
 
 import mstore
 import mstore.torch
-from mstore import _torch_leaves
+from mstore import _leaves, _torch_leaves
+from mstore._native import native
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(beta state|prototype|deprecated|invariant checks)")
 DENSE = torch.tensor([[0.0, 1, 0, 0], [2, 0, 0, 3], [0, 0, 0, 0], [0, 0, 4, 0]])
@@ -134,8 +136,6 @@ class Remote:
 @pytest.fixture
 def fetches(monkeypatch):
     """The length of every read of a `Remote`."""
-    from mstore import _leaves
-
     lengths, lower = [], _leaves.lower
 
     def lower_or_fetch(value):
@@ -164,3 +164,10 @@ def test_remote_ties_are_kept_and_fetched_once(again, fetches):
     first, tied, equal = again([Remote(weight), Remote(weight), Remote(weight.detach().clone())])
     assert first is tied and first.requires_grad and first.data_ptr() != equal.data_ptr()
     assert sum(fetches) == 2 * weight.nbytes
+
+
+def test_remote_tensors_go_to_safetensors_in_bounded_pieces(tmp_path, fetches):
+    big, path = torch.rand(1001, 1003).T, tmp_path / "m.safetensors"
+    native.save_file({"w": Remote(big)}, path, None, {"format": "safetensors"})
+    assert torch.equal(safetensors.torch.load_file(path)["w"], big)
+    assert max(fetches) <= 2 << 20

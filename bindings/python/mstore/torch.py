@@ -1,7 +1,6 @@
 """PyTorch: safetensors' functions over every format that mstore reads, and modules on mapped weights."""
 
 import os
-import tempfile
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -12,7 +11,7 @@ from mstore import _files
 from mstore._attach import AttachReport, MismatchError, attach, some, state
 from mstore._errors import ArgumentError
 from mstore._loader import Loader
-from mstore._native import Framework, Mode, PathLike
+from mstore._native import Framework, Mode, PathLike, native
 from mstore._reports import TensorInfo
 
 __all__ = [
@@ -52,10 +51,7 @@ def save_file(tensors: Mapping[str, Any], filename: PathLike, metadata: Mapping[
             f"cannot write {os.fsdecode(filename)!r}: safetensors holds only dense tensors under str names, "
             f"unlike {some(unfit)}; end the name in .mstore instead"
         )
-    with tempfile.TemporaryDirectory() as scratch:
-        staged = os.path.join(scratch, "staged.mstore")
-        _files.save_file(dict(tensors), staged, metadata, durable=False)
-        _files.convert(staged, filename, format="safetensors")
+    native.save_file(dict(tensors), filename, metadata, {"format": "safetensors"})
 
 
 def load_file(filename: PathLike, device: Any = "cpu", *, backend: str = "mmap") -> Any:
