@@ -69,7 +69,7 @@ build_everything() {
   local option wheel_options=()
   for option; do [[ $option == -Dtests=* ]] || wheel_options+=("-Csetup-args=$option"); done
   say "building (a few minutes, the first time)"
-  configure release -Dperl=enabled "$@" && compile release &&
+  configure release -Dperl=enabled -Dunity=on -Dunity_size=100 "$@" && compile release &&
     quietly pip install --no-build-isolation --no-deps --force-reinstall "-Cbuild-dir=$root/build/wheel" \
       "-Ccompile-args=-j$(nproc)" "${wheel_options[@]}" "$root"
 }

@@ -9,10 +9,11 @@ MAY_USE = {
     "base": set(),
     "os": {"base"},
     "model": {"base"},
-    "transform": {"base", "model"},
+    "transform": {"base", "os", "model"},
     "graph": {"base", "model"},
     "arena": {"base", "os", "model"},
     "store": {"base", "os", "model", "arena"},
+    "shipment": {"base", "os", "model", "arena", "store"},
     "formats": {"base", "os", "model", "graph", "transform"},
     "api": {"base", "os", "model", "graph", "transform", "arena", "store", "formats"},
 }
