@@ -49,6 +49,10 @@ def test_the_root_can_be_any_value(round_trip, root):
     assert round_trip(root) == root
 
 
+def test_a_subclass_of_str_is_saved_as_its_text(round_trip):
+    assert round_trip([torch.__version__]) == [str(torch.__version__)]
+
+
 def test_the_root_can_be_a_tensor(round_trip):
     assert round_trip(np.arange(3)).tolist() == [0, 1, 2]
 

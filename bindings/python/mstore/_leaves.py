@@ -5,6 +5,7 @@ A function here refuses a value by raising TypeError with the cause; the native 
 
 import sys
 from collections.abc import Callable, Mapping
+from enum import Enum
 from functools import cache
 from typing import Any
 
@@ -77,6 +78,8 @@ def lower(value: Any) -> tuple[Any, ...]:
         return "value", np.asarray(value)
     if isinstance(value, np.str_ | np.bytes_):
         return "value", value.item()
+    if isinstance(value, str) and not isinstance(value, Enum):
+        return "value", str.__str__(value)
     if isinstance(value, np.generic):
         return "scalar", dtype_code(value.dtype), np.asarray(value).tobytes()
     if isinstance(value, np.dtype):

@@ -49,7 +49,8 @@ def ref_text(ref: Ref) -> str:
 def version_from(fields: dict[str, Any], store: str, *, with_metadata: bool = False) -> Version:
     """`with_metadata` reads it now, for a version that may outlive its manifest."""
     created = datetime.fromtimestamp(fields["created"], timezone.utc)
-    version = Version(**fields | {"tags": tuple(fields["tags"]), "created": created, "_store": store})
+    converted: dict[str, Any] = {"tags": tuple(fields["tags"]), "created": created, "_store": store}
+    version = Version(**fields | converted)
     if with_metadata:
         with suppress(Error, OSError):
             _ = version.metadata
