@@ -7,6 +7,7 @@
 #include "formats/folder.hpp"
 #include "formats/folder_layout.hpp"
 #include "formats/json.hpp"
+#include "formats/onnx/onnx.hpp"
 #include "formats/safetensors.hpp"
 #include "formats/shard_index.hpp"
 #include "model/names.hpp"
@@ -83,8 +84,24 @@ class FolderWriter {
     out.publish();
   }
 
+  /// An ONNX skeleton is of no use beside safetensors, so its tensors go back into it.
+  bool write_onnx(const std::string& prefix, const std::string& file, const Value& tree,
+                  const Dict& metadata) {
+    const std::string name = cat(prefix, onnx::skeleton_name);
+    if (!files_.contains(name)) return false;
+    const Bytes skeleton = model_.file(name);
+    if (!onnx::is_skeleton(skeleton.view())) return false;
+    files_.erase(name);
+    const std::vector<std::string> paths =
+        onnx::write_skeleton(claim(cat(prefix, file.substr(0, file.rfind('.')), ".onnx")), skeleton.view(),
+                             flatten_for("ONNX", tree), metadata);
+    written_.insert(written_.end(), paths.begin() + 1, paths.end());
+    return true;
+  }
+
   void write_weights(const std::string& prefix, const std::string& file, const Value& tree,
                      const Dict& metadata) {
+    if (write_onnx(prefix, file, tree, metadata)) return;
     const std::vector<NamedTensor> tensors = flatten_for("safetensors", tree);
     const std::string index_name = cat(prefix, file, FolderLayout::index_suffix);
     if (files_.erase(index_name) == 0 || tensors.empty())
