@@ -39,6 +39,11 @@ QUICK(~ModelHandle)
 QUICK(~StoreHandle)
 QUICK(~WriterHandle)
 
+// The value crosses in a dict, so that a refusal can name it.
+%extend mstore::facade::WriterHandle {
+  void add_from(const std::string& name, const mstore::Value& holder) { $self->add(name, holder[name]); }
+}
+
 %extend mstore::facade::Tree {
   PyObject* unpack(PyObject* loader) { return mstore::host::from_value($self->value, loader); }
 }

@@ -99,7 +99,8 @@ class Model(Mapping[str, Any]):
         return isinstance(name, str) and self._handle.contains(name)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._handle.names())
+        names: list[str] = self._handle.names()
+        return iter(names)
 
     def __len__(self) -> int:
         return int(self._handle.count())

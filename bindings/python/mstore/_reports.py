@@ -130,17 +130,21 @@ class GcReport:
 
 
 def tensor_info(fields: dict[str, Any]) -> TensorInfo:
-    return TensorInfo(**fields | {"shape": tuple(fields["shape"]), "strides": tuple(fields["strides"])})
+    parts: dict[str, Any] = {"shape": tuple(fields["shape"]), "strides": tuple(fields["strides"])}
+    return TensorInfo(**fields | parts)
 
 
 def verify_report(fields: dict[str, Any]) -> VerifyReport:
-    return VerifyReport(**fields | {"damaged": [Damage(**damage) for damage in fields["damaged"]]})
+    parts: dict[str, Any] = {"damaged": [Damage(**damage) for damage in fields["damaged"]]}
+    return VerifyReport(**fields | parts)
 
 
 def diff_report(fields: dict[str, Any]) -> Diff:
     parts: dict[str, Any] = {name: NameChanges(**fields[name]) for name in ("values", "metadata", "files")}
-    return Diff(**fields | parts | {"sizes": [ChangeSize(**size) for size in fields["sizes"]]})
+    parts |= {"sizes": [ChangeSize(**size) for size in fields["sizes"]]}
+    return Diff(**fields | parts)
 
 
 def usage_report(fields: dict[str, Any]) -> Usage:
-    return Usage(**fields | {"names": [NameUsage(**name) for name in fields["names"]]})
+    parts: dict[str, Any] = {"names": [NameUsage(**name) for name in fields["names"]]}
+    return Usage(**fields | parts)

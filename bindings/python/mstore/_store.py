@@ -41,7 +41,7 @@ class Writer:
 
     def add(self, name: str, tensor: Any) -> None:
         """Consumes the bytes before it returns. Separate calls never tie."""
-        self._handle.add(name, tensor)
+        self._handle.add_from(name, {name: tensor})
 
     def commit(self) -> Version:
         self._version = version_from(self._handle.commit(), self._store, with_metadata=True)
