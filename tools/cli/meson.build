@@ -9,3 +9,8 @@ command = executable(
   dependencies: core_dep,
   install: true,
 )
+
+if not wheel
+  install_man('mstore.1')
+  install_data('mstore.bash', rename: 'mstore', install_dir: get_option('datadir') / 'bash-completion/completions')
+endif

@@ -117,7 +117,7 @@ def _from_mxnet(array: Any) -> Any:
     if kind != "default":
         names = ("data", "indices", "indptr") if kind == "csr" else ("data", "indices")
         parts = {name: _from_mxnet(getattr(array, name)) for name in names}
-        return Composite(f"mxnet.{kind}", parts, {"shape": tuple(array.shape)})
+        return Composite(f"mxnet.{kind}", parts, {"shape": list(array.shape)})
     values = array.asnumpy()
     if values.dtype != _MXNET_BFLOAT16:
         return values

@@ -45,7 +45,6 @@ std::string tie_of(const Model& model, const Array& array) {
   const auto first_name = [&](const std::string& name) {
     return json_string(model.info(name).tied_to.value_or(name));
   };
-  if (array.value.is_none()) return json_string(array.name);
   const auto* sparse = array.value.get_if<Composite>();
   if (sparse == nullptr) return first_name(array.name);
   std::string tie = sparse->kind + to_json(sparse->attrs);

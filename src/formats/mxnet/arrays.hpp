@@ -11,7 +11,7 @@ namespace mstore::mxnet {
 /// Under their flat names. Warns of what that loses.
 ArrayList arrays_of(const Model& model);
 
-/// Equal for two arrays of `model` only if they are tied.
+/// Equal for two arrays of `model` only if they are tied. Not for a placeholder.
 std::string tie_of(const Model& model, const Array& array);
 
 }  // namespace mstore::mxnet

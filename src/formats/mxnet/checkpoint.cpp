@@ -84,8 +84,24 @@ bool needs_numpy_shapes(const Dict& metadata, const std::optional<Graph>& symbol
          });
 }
 
+/// MXNet's Python loader fails on a whole file for one placeholder. In a list, they hold the others' places.
+void drop_placeholders(ArrayList& list) {
+  std::vector<std::string> names;
+  for (const Array& array : list.arrays) {
+    if (array.value.is_none()) names.push_back(array.name);
+  }
+  if (list.named) {
+    std::erase_if(list.arrays, [](const Array& array) { return array.value.is_none(); });
+    warn_dropped("mxnet", "None", names);
+  } else if (!names.empty()) {
+    report_warning(
+        cat("MXNet's Python loader refuses the placeholders written for None: ", quote_some(names)));
+  }
+}
+
 ArrayList arrays_to_write(const Model& model, const std::optional<Graph>& symbol, bool deduplicate) {
   ArrayList list = arrays_of(model);
+  drop_placeholders(list);
   const Roles roles = symbol ? graph::variable_roles(*symbol) : Roles();
   if (list.named && deduplicate) drop_aliases(model, roles, list.arrays);
   if (list.named && symbol) add_roles(roles, list.arrays);

@@ -1,6 +1,6 @@
 #include "formats/mxnet/format.hpp"
 
-#include "base/arithmetic.hpp"
+#include "base/text.hpp"
 #include "formats/mxnet/checkpoint.hpp"
 #include "formats/mxnet/params.hpp"
 #include "formats/mxnet/symbol.hpp"
@@ -9,8 +9,10 @@
 namespace mstore::mxnet {
 namespace {
 
+/// A file cut short within its magic counts, so that it is reported as such.
 bool is_params(std::string_view bytes) {
-  return bytes.size() >= sizeof list_magic && load_unaligned<std::uint64_t>(bytes.data()) == list_magic;
+  const std::string_view magic = text_of(std::as_bytes(std::span(&list_magic, 1)));
+  return !bytes.empty() && magic.starts_with(bytes.substr(0, magic.size()));
 }
 
 bool is_symbol(std::string_view bytes) {

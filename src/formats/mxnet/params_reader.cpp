@@ -102,7 +102,7 @@ class ParamsReader {
     const auto storage =
         magic == record_v2 || magic == record_v3 ? number<std::uint32_t>(its("storage type")) : 0;
     if (storage > 2) fail(at_ - 4, cat(its("storage type"), " has the unknown code ", storage));
-    const Dims stored_shape = storage != 0 ? shape() : Dims();
+    Dims stored_shape = storage != 0 ? shape() : Dims();
     const std::optional<Dims> dims = logical_shape(magic);
     if (!dims) return {};
     take(8, its("device"));
@@ -112,6 +112,8 @@ class ParamsReader {
     // A storage type's code is also its number of index arrays.
     std::vector<std::pair<DType, Dims>> layouts(storage);
     for (auto& layout : layouts) layout = {dtype(), shape()};
+    // MXNet may record this length before the values are computed, and takes it from the indexes on loading.
+    if (!stored_shape.empty() && !layouts.back().second.empty()) stored_shape[0] = layouts.back().second[0];
     Sparse sparse{static_cast<StorageType>(storage), *dims, elements(type, stored_shape)};
     for (const auto& [index_type, index_shape] : layouts)
       sparse.indexes.push_back(elements(index_type, index_shape));

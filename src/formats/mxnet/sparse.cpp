@@ -65,7 +65,7 @@ Sparse Sparse::from(const Composite& composite) {
 Composite Sparse::composite() const {
   Composite made{type == StorageType::csr ? csr_kind : row_sparse_kind,
                  {{"data", values}, {"indices", indexes.back()}},
-                 {{"shape", Tuple{{shape.begin(), shape.end()}}}}};
+                 {{"shape", List{{shape.begin(), shape.end()}}}}};
   if (type == StorageType::csr) made.parts.append("indptr", indexes.front());
   return made;
 }
