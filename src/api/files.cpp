@@ -34,6 +34,18 @@ std::string implied_format(const std::filesystem::path& destination) {
   refuse_format(cat("mstore writes no format that ", quote(destination.string()), " suggests"));
 }
 
+/// Gluon's and torch's users keep their habitual names, as `.params` and `.pt`, for any checkpoint.
+void refuse_foreign_name(const std::filesystem::path& path) {
+  const std::string extension = path.extension();
+  for (const Format& format : formats()) {
+    if (format.write == nullptr || format.name == "mxnet" ||
+        std::ranges::count(format.extensions, extension) == 0)
+      continue;
+    throw ArgumentError(cat("save_file writes mstore's own format, and ", quote(path.string()), " suggests ",
+                            format.name, "; name it .mstore, and use convert for ", format.name));
+  }
+}
+
 void warn_graph_dropped(const std::string& format) {
   report_warning(cat(format == "folder" ? "a folder" : format,
                      " cannot hold the graph, so it is left out; export to .mstore or mxnet to keep it"));
@@ -61,6 +73,7 @@ std::vector<std::string> write_as(const std::string& format, const Model& model,
 
 std::string save_file(const Value& tree, const std::filesystem::path& path, const Attachments& attachments,
                       bool durable) {
+  refuse_foreign_name(path);
   DescriptionBuilder builder(attachments);
   const std::vector<StorageData> storages = describe(builder, tree);
   return write_model_file(os::absolute(path), builder.description(), storages, durable).hex();

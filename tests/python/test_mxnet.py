@@ -229,3 +229,10 @@ def test_a_sparse_index_out_of_range_is_refused(store, tmp_path):
     path.write_bytes(path.read_bytes()[:-16] + struct.pack("<2q", 9, 0))
     with pytest.raises(mstore.FormatError, match=r"offset 24, sparse array 0 .* column 9"):
         mstore.open_file(path)
+
+
+def test_save_file_takes_gluons_extension_and_no_other_formats(tmp_path):
+    assert mstore.save_file({"w": WEIGHT}, tmp_path / "a.params") == mstore.open_file(tmp_path / "a.params").id
+    with pytest.raises(mstore.ArgumentError, match="use convert for safetensors"):
+        mstore.save_file({"w": WEIGHT}, tmp_path / "a.safetensors")
+    assert not (tmp_path / "a.safetensors").exists()
