@@ -31,16 +31,12 @@ def test_help_shows_an_example(cli, command):
     assert re.search(rf"Example:\s+mstore .*{command}", cli(command, "--help").stdout)
 
 
-@pytest.mark.parametrize("page", ["mstore.1", "mstore.bash"])
-def test_the_manual_page_and_the_completion_know_every_command_and_option(cli, page):
-    text = (ROOT / "tools" / "cli" / page).read_text().replace("\\-", "-")
-    listed = re.findall(r"^  ([a-z]+)  ", cli("--help").stdout, re.MULTILINE)
-    assert sorted(listed) == sorted(COMMANDS)
-    for command in listed:
-        assert command in text
-        # The completion asks the command itself for its options.
-        options = re.findall(r"--[a-z-]+", cli(command, "--help").stdout) if page == "mstore.1" else []
-        assert [option for option in options if option not in text] == []
+def test_the_manual_page_knows_every_command_and_option(cli):
+    text = (ROOT / "tools/cli/mstore.1").read_text().replace("\\-", "-")
+    assert sorted(re.findall(r"^  ([a-z]+)  ", cli("--help").stdout, re.MULTILINE)) == sorted(COMMANDS)
+    for command in COMMANDS:
+        words = [command, *re.findall(r"--[a-z-]+", cli(command, "--help").stdout)]
+        assert [word for word in words if word not in text] == []
 
 
 def test_completion_offers_commands_options_and_names(model):
