@@ -113,6 +113,22 @@ void sum_rows(const float* rows, std::size_t length, float* out) {
   std::ranges::copy(sums, out);
 }
 
+#ifdef __x86_64__
+template <typename Work>
+[[gnu::target("avx2"), gnu::flatten]] auto with_avx2(const Work& work) {
+  return work();
+}
+#endif
+
+/// Runs `work` as compiled for the widest vectors that this processor has.
+template <typename Work>
+auto vectorised(const Work& work) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2")) return with_avx2(work);
+#endif
+  return work();
+}
+
 float peak_of(float min, float max) {
   return std::max(std::abs(min), std::abs(max));
 }
@@ -225,7 +241,7 @@ Composite quantize(const TensorView& tensor) {
     const std::span<const float> block = floats_of(tensor, first * rows.length, count * rows.length, scratch);
     for (std::size_t i = 0; i < count; ++i) {
       const std::span<const float> row = block.subspan(i * rows.length, rows.length);
-      const auto [low, high] = extremes(row);
+      const auto [low, high] = vectorised([&] { return extremes(row); });
       if (!std::isfinite(low) || !std::isfinite(high)) {
         throw ArgumentError(
             cat("cannot quantise row ", first + i,
@@ -233,7 +249,8 @@ Composite quantize(const TensorView& tensor) {
       }
       minima[first + i] = low;
       maxima[first + i] = high;
-      quantize_row(row, peak_of(low, high), out + (first + i) * rows.length);
+      const float peak = peak_of(low, high);
+      vectorised([&] { quantize_row(row, peak, out + (first + i) * rows.length); });
     }
     std::size_t i = 0;
     for (; i + summed_together <= count; i += summed_together)

@@ -1,0 +1,1 @@
+test('transform', executable('transform_test', 'transform_test.cpp', dependencies: [core_dep, gtest]))
