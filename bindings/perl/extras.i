@@ -2,6 +2,9 @@
 %inline %{
 void connect_to_pdl() { mstore::host::connect_to_pdl(); }
 
+/// For a path among options, where a string would be text.
+mstore::Value path_bytes(const mstore::facade::Path& path) { return mstore::Bytes(path.bytes); }
+
 /// The real dtype of an ndarray, as a save would see it.
 mstore::Value dtype_of(const mstore::Value& ndarray) {
   const auto* scalar = ndarray.get_if<mstore::Scalar>();

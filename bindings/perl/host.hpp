@@ -3,7 +3,7 @@
 #include <functional>
 #include <string>
 
-#include "facade.hpp"
+#include "graph_facade.hpp"
 
 struct sv;
 
@@ -17,6 +17,11 @@ facade::Path to_path(sv* scalar);
 
 /// A mortal. `cache` refers to a hash, in which shared storages and tied tensors are kept between calls.
 sv* from_value(Value value, sv* cache = nullptr);
+
+/// `token` names a registration to `MStore::Ops`.
+facade::Callback to_callback(sv* token);
+/// A mortal.
+sv* from_instances(facade::Instances instances);
 
 /// These return false with `$@` set, if `work` throws. Dying would skip the destructors of C++.
 bool attempt(const std::function<void()>& work);

@@ -22,8 +22,19 @@
 }
 %enddef
 
+%typemap(in) const mstore::facade::Callback& (mstore::facade::Callback converted) {
+  if (!mstore::host::attempt([&] { converted = mstore::host::to_callback($input); })) SWIG_fail;
+  $1 = &converted;
+}
+%feature("novaluewrapper") mstore::facade::Instances;
+%typemap(out) mstore::facade::Instances {
+  $result = mstore::host::from_instances(std::move($1));
+  argvi++;
+}
+
 // Perl leaves a failed call by longjmp, which runs no destructor.
-%typemap(freearg) const mstore::Value&, const std::string&, const mstore::facade::Path& {
+%typemap(freearg) const mstore::Value&, const std::string&, const mstore::facade::Path&,
+                  const mstore::facade::Callback& {
   std::exchange(converted$argnum, {});
 }
 

@@ -50,7 +50,7 @@ def installed(build_dir, tmp_path_factory):
     return folder
 
 
-def test_the_example_builds_by_pkg_config_alone(installed, store, tmp_path):
+def test_the_examples_build_by_pkg_config_alone(installed, store, tmp_path):
     search = only(installed, "mstore.pc").parent
     flags = run(
         "pkg-config", "--cflags", "--libs", "mstore", PKG_CONFIG_LIBDIR=search, PKG_CONFIG_SYSROOT_DIR=installed
@@ -63,6 +63,11 @@ def test_the_example_builds_by_pkg_config_alone(installed, store, tmp_path):
     output = run(folder / "mlp", store.path, "mlp", *INPUT, **library)
     np.testing.assert_allclose(list(map(float, output.split())), expected, rtol=1e-4)
     assert "absent" in run(folder / "mlp", store.path, "absent", *INPUT, status=1, **library)
+
+    [manual] = re.findall(r"```cpp\n(.*?)```", (ROOT / "docs" / "cpp.md").read_text(), re.DOTALL)
+    (folder / "manual.cpp").write_text(manual)
+    run(os.environ.get("CXX", "c++"), "-std=c++20", "manual.cpp", "-o", "manual", *shlex.split(flags), cwd=folder)
+    assert run(folder / "manual", cwd=folder, **library) == "tiny:v1 6\n"
 
 
 def test_the_command_and_the_perl_module_run_where_they_are_installed(installed, store):

@@ -97,11 +97,12 @@ def test_a_load_and_save_in_perl_keeps_what_only_python_has(store, perl):
         "scalars": (np.float16(1.5), np.int64(3), np.zeros(()), np.zeros((0, 2)), torch.float16, np.dtype("i2")),
         "integers": [sign * 2**power + step for sign in (1, -1) for power in (63, 64, 71, 72) for step in (-1, 0, 1)],
     }
-    version = store.save("m", tree, metadata={"z": 1, "a": (2,)}, files={"f": b"\xff"})
+    graph = mstore.Graph([mstore.GraphNode("null", "é", {"k": "1"})], [(0, 0)], {"n": 1, "names": ["1"]})
+    version = store.save("m", tree, metadata={"z": 1, "a": (2,)}, files={"f": b"\xff"}, graph=graph)
     script = """
         my $store = MStore::Store->new(shift);
         my $model = $store->open('m');
-        print $store->save('again', $model->tree, metadata => $model->metadata, files => $model->files)->id;
+        print $store->save('again', $model->tree, map { $_ => $model->$_ } qw(metadata files graph))->id;
     """
     assert run(*perl, "-MMStore", "-e", script, store.path) == version.id
 
@@ -134,13 +135,28 @@ def test_both_bindings_have_the_same_operations(perl):
     public = {name: value for name, value in public.items() if getattr(value, "__module__", "").startswith("mstore")}
     classes = {name: kind for name, kind in public.items() if inspect.isclass(kind)}
     errors = {name for name, kind in classes.items() if issubclass(kind, Exception)}
-    # Reports are hashes in Perl.
+    # Reports and nodes are hashes in Perl.
     reports = {name for name, kind in classes.items() if kind.__module__ in ("mstore._reports", "mstore._progress")}
+    reports |= {"GraphNode", "GraphSummary"}
     in_python = {name: calls_of(classes[name]) for name in set(classes) - errors - reports}
     in_python[""] = {name for name, value in public.items() if inspect.isfunction(value)}
+    in_python["Ops"] = set(mstore.ops.__all__) - {"Operator"}
+    # The rest of it takes live Gluon blocks.
+    in_python["MXNet"] = set(mstore.mxnet.__all__) - {
+        "ExportedPaths",
+        "parameters",
+        "load_parameters",
+        "save_parameters",
+    }
 
     # What Python gets from its dtypes and from the Mapping protocol.
     in_python[""] |= {"dtype", "as_dtype", "to_float"}
     in_python["Model"] |= {"names", "count", "contains", "get", "file", "file_names"}
     assert {name: in_perl.get(name) for name in in_python} == in_python
     assert errors <= set(in_perl)
+
+
+def test_the_manuals_perl_runs(perl, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = "".join(re.findall(r"```perl\n(.*?)```", (ROOT / "docs" / "perl.md").read_text(), re.DOTALL))
+    assert {"tiny:v2", "bfloat16", "[1 2]", "net-0003.params"} <= set(run(*perl, "-e", script).splitlines())

@@ -7,8 +7,11 @@ use PDL::Lite ();
 
 use MStore::Arguments qw(attachments is_ndarray opening options path_text refuse);
 use MStore::Error     ();
+use MStore::Graph     ();
+use MStore::MXNet     ();
 use MStore::Model     ();
 use MStore::Native    ();
+use MStore::Ops       ();
 use MStore::Store     ();
 use MStore::Values    ();
 
@@ -22,7 +25,7 @@ my %BITS = map { $_->[0] => $_->[2] } MStore::Native::dtype_table()->@*;
 my %watching;
 
 sub save_file ( $tree, $path, @pairs ) {
-    my $given = options( \@pairs, qw(metadata files durable) );
+    my $given = options( \@pairs, qw(metadata files graph durable) );
     return MStore::Native::save_file( $tree, path_text($path), attachments($given) );
 }
 
@@ -124,7 +127,7 @@ Options are C<< name => value >> pairs, and an undefined one has its default. Na
 Paths are given and returned as Perl's own C<open> takes them. A call that fails dies with an L<MStore::Error>.
 
 L<MStore::Store> holds versions of models, L<MStore::Model> is an open model, and L<MStore::Values> says what
-a tree may hold.
+a tree may hold. L<MStore::Graph>, L<MStore::Ops> and L<MStore::MXNet> serve models that have a graph.
 
 =head1 FUNCTIONS
 
@@ -132,7 +135,7 @@ Each is exported on request.
 
 =head2 save_file
 
-    my $id = MStore::save_file( $tree, $path, metadata => \%values, files => \%bytes, durable => 1 );
+    my $id = MStore::save_file( $tree, $path, metadata => \%values, files => \%bytes, graph => $graph, durable => 1 );
 
 Writes a F<.mstore> file, whole or not at all, and returns its id. C<files> maps relative names to byte
 strings. With C<durable>, the default, the file also survives a power cut.
@@ -222,6 +225,6 @@ the error on.
 =head1 FORKS AND THREADS
 
 A forked child can use everything but an open L<MStore::Writer>. A new thread can use stores and versions. It
-gets no copy of models, writers or ndarrays, and must open its own.
+gets no copy of models, graphs, writers or ndarrays, and must open its own.
 
 =cut

@@ -10,10 +10,10 @@ use overload     ();
 use MStore::Error  ();
 use MStore::Values ();
 
-our @EXPORT_OK = qw(attachments is_a is_ndarray name_text opening options path_text refuse);
+our @EXPORT_OK = qw(attachments is_a is_ndarray name_text opening options packed_graph path_text refuse);
 
-my %FLAG   = map { $_ => 1 } qw(all dry_run durable sizes verify);
-my %NUMBER = map { $_ => 1 } qw(keep wait);
+my %FLAG   = map { $_ => 1 } qw(all deduplicate dry_run durable remove_amp_cast sizes verify);
+my %NUMBER = map { $_ => 1 } qw(epoch keep wait);
 
 sub refuse ($message) { return MStore::ArgumentError->throw($message) }
 
@@ -48,6 +48,11 @@ sub opening ( $pairs, @more ) {
     return $given;
 }
 
+sub packed_graph ($graph) {
+    refuse('a graph must be an MStore::Graph; see its from_json') if !is_a( $graph, 'MStore::Graph' );
+    return $graph->_handle->packed;
+}
+
 sub attachments ($given) {
     my %rest = $given->%*;
     if ( ref $rest{files} eq 'HASH' ) {
@@ -55,6 +60,7 @@ sub attachments ($given) {
         $_ = MStore::Bytes->new($_) for grep { defined && !ref } values %files;
         $rest{files} = \%files;
     }
+    $rest{graph} = packed_graph( $rest{graph} ) if defined $rest{graph};
     my $expect = $rest{expect};
     if ( defined $expect ) {
         $rest{expect} = is_a( $expect, 'MStore::Version' ) ? $expect->_identity : $expect || !!0;
@@ -102,6 +108,10 @@ A hash of the pairs, whose names must be among those known.
 =head2 opening
 
 The options of a call that opens a model.
+
+=head2 packed_graph
+
+A graph as the plain values that the native module takes.
 
 =head2 attachments
 

@@ -5,6 +5,8 @@ use v5.36;
 use Scalar::Util qw(blessed);
 
 use MStore::Arguments qw(is_a options refuse);
+use MStore::Graph     ();
+use MStore::Native    ();
 use MStore::Version   ();
 
 sub _new ( $class, $handle, $name, $store = undef ) {
@@ -31,6 +33,11 @@ sub verify   ($self) { return $self->_handle->verify }
 sub version ($self) {
     $self->{version}{metadata} //= $self->metadata if $self->{version} && blessed $self->{handle};
     return $self->{version};
+}
+
+sub graph ($self) {
+    my $handle = MStore::Native::graph_of( $self->_handle );
+    return $handle && MStore::Graph->_wrap($handle);
 }
 
 sub contains ( $self, $name ) { return $self->_handle->contains($name) }
@@ -155,6 +162,10 @@ The L<MStore::Version>; undefined for a file.
 =head2 metadata
 
 A hash reference.
+
+=head2 graph
+
+The L<MStore::Graph>; undefined if there is none. It needs no custom operator to be registered.
 
 =head2 file_names
 

@@ -10,7 +10,7 @@ use MStore::Native    ();
 use MStore::Version   ();
 use MStore::Writer    ();
 
-my @COMMITTING = qw(metadata files tags expect);
+my @COMMITTING = qw(metadata files graph tags expect);
 
 sub new ( $class, $path = undef ) {
     my $handle = MStore::Native::StoreHandle->new( defined $path ? path_text($path) : () );
@@ -140,7 +140,7 @@ The store's absolute path.
     my $version = $store->save( $name, $tree, metadata => \%values, files => \%bytes, tags => \@tags, expect => $old );
 
 Commits a tree, writing only the chunks that the store lacks. C<expect> is the version that must still be the
-newest, or 0 if the name must not exist.
+newest, or 0 if the name must not exist. The option C<graph> takes an L<MStore::Graph>.
 
 =head2 writer
 
@@ -153,8 +153,8 @@ An L<MStore::Writer>. The options are those of L</save>.
     my $version = $store->derive( $base, $name, tensors => \%by_flat_name, delete => \@flat_names, %options );
 
 Commits C<$base> with some names replaced, added or deleted, leaving the rest unread. Without C<$name>, it keeps
-the base's. The other options are those of L</save>; C<metadata> and C<files> are merged. Names tied to a replaced
-one follow it, unless they are given too.
+the base's. The other options are those of L</save>; C<metadata> and C<files> are merged, and C<graph> replaces
+the base's. Names tied to a replaced one follow it, unless they are given too.
 
 =head2 load
 
@@ -234,8 +234,8 @@ array of hashes with C<tensor>, C<versions> and C<cause>.
 
     my $report = $store->diff( $old, $new, sizes => 1 );
 
-The tensors C<added>, C<removed> and C<changed>; the same three under C<values>, C<metadata> and C<files>; and
-C<identical>. With C<sizes>, it reads the changed tensors to say how far each has moved.
+The tensors C<added>, C<removed> and C<changed>; the same three under C<values>, C<metadata> and C<files>;
+C<graph_changed>; and C<identical>. With C<sizes>, it reads the changed tensors to say how far each has moved.
 
 =head2 usage
 
