@@ -63,6 +63,16 @@ Sv wrapped(const TensorView& contiguous) {
   return made;
 }
 
+Sv view_of(SV* parent, std::int64_t offset, const TensorView& tensor) {
+  const Layout layout(tensor);
+  const mstore_ndarray view = layout.view();
+  Sv made(newSV(0));
+  check(mstore_pdl_view(made, parent, offset, &view));
+  // Once a parent has lost its scalar, PDL examines all of its views whenever one goes.
+  sv_magicext(SvRV(made.get()), SvRV(parent), PERL_MAGIC_ext, nullptr, nullptr, 0);
+  return made;
+}
+
 bool has_whole_rows(const TensorView& packed) {
   return packed.shape().back() * info(packed.dtype()).bits % 8 == 0;
 }
@@ -197,23 +207,18 @@ class Decoder {
     if (tensor.size() == 0 || (tensor.contiguous() && !buffer.shared)) return wrapped(tensor);
     const std::uint64_t size = info(tensor.dtype()).size();
     const std::uint64_t lead = tensor.offset() % size;
+    const TensorView flat(buffer, lead, tensor.dtype(),
+                          {static_cast<std::int64_t>((buffer.size - lead) / size)});
+    const auto offset = static_cast<std::int64_t>(tensor.offset() / size);
+    if (!buffer.shared) return view_of(wrapped(flat), offset, tensor);
+
+    const Dims key{reinterpret_cast<std::int64_t>(flat.data()), static_cast<std::int64_t>(real)};
     bool is_parent = false;
-    const auto whole = [&] {
+    Sv parent = cached(key, [&] {
       is_parent = tensor.contiguous() && tensor.nbytes() == buffer.size;
-      const auto count = static_cast<std::int64_t>((buffer.size - lead) / size);
-      return wrapped(is_parent ? tensor : TensorView(buffer, lead, tensor.dtype(), {count}));
-    };
-    Sv parent =
-        buffer.shared
-            ? cached({reinterpret_cast<std::int64_t>(buffer.data + lead), static_cast<std::int64_t>(real)},
-                     whole)
-            : whole();
-    if (is_parent) return parent;
-    const Layout layout(tensor);
-    const mstore_ndarray view = layout.view();
-    Sv made(newSV(0));
-    check(mstore_pdl_view(made, parent, static_cast<std::int64_t>(tensor.offset() / size), &view));
-    return made;
+      return wrapped(is_parent ? tensor : flat);
+    });
+    return is_parent ? std::move(parent) : view_of(parent, offset, tensor);
   }
 
   void annotate(SV* ndarray, const TensorView& tensor, bool is_scalar) {

@@ -7,7 +7,7 @@ use lib "$Bin/lib";
 use PDL;
 use Test::More;
 
-use Fixtures qw(fails new_store same);
+use Fixtures qw(fails mappings new_store same);
 use MStore;
 
 my $store = new_store();
@@ -62,6 +62,20 @@ subtest 'ties and compacted groups share, and equal tensors do not' => sub {
     is_deeply( $model->get('b')->unpdl, [ [ 0, 1, 2 ], [ 0, 0, 0 ] ] );
     is( $turned->sum, 3, 'a view that PDL has already read sees the write' );
     same( $model->get('equal'), $w, 'the equal tensor is apart' );
+};
+
+subtest 'a large group shares too, and is freed' => sub {
+    my $base  = sequence( 4, 400 );
+    my @views = ( ( map { $base->slice(":,($_)") } 0 .. 399 ), $base->slice('-1:0,-1:0:3')->transpose, $base );
+    {
+        my $back = reloaded( \@views );
+        same( cat( $back->@[ 0 .. 399 ] ), $base, 'rows' );
+        same( $back->[$_], $views[$_], 'overlapping views' ) for 400, 401;
+        is( $back->[401]->sum, $base->sum );
+        $back->[399] .= 0;
+        is( $back->[401]->sum, $base->sum - $views[399]->sum );
+    }
+    is( mappings( $store->path ), 0 );
 };
 
 subtest 'writes reach neither the store nor another load' => sub {
