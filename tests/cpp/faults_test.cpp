@@ -322,7 +322,9 @@ TEST_P(Faults, AnyCallMayFail) {
   }
 
   const std::vector<Call> calls = calls_made();
-  for (std::size_t victim = 0; victim < calls.size(); ++victim) {
+  // A save after a kill makes the calls of the plain saves, which are all failed, so a sample will do.
+  const std::size_t stride = !GetParam().killed.empty() && !GetParam().last.name.empty() ? effort(4, 1) : 1;
+  for (std::size_t victim = 0; victim < calls.size(); victim += stride) {
     struct Fault {
       int first;
       int afterwards;

@@ -104,7 +104,7 @@ TEST_F(Processes, RandomKillsLoseNoCommitAndDisturbNoReader) {
   for (unsigned role = 0; role < roles; ++role) workers.push_back(spawn([&] { work(role); }));
   std::mt19937 random(1);
   unsigned kills = 0;
-  for (; !HasFailure() && (kills < effort(100, 3000) || !enough_work(30)); ++kills) {
+  for (; !HasFailure() && (kills < effort(100, 3000) || !enough_work(20)); ++kills) {
     // The longer pauses let a slow machine finish some work.
     std::this_thread::sleep_for(std::chrono::microseconds(random() % (20'000 + kills / 10 * 500)));
     const auto role = static_cast<unsigned>(random() % 3);

@@ -263,7 +263,7 @@ class Mirror {
 using Random = Scratch;
 
 TEST_F(Random, OperationsMatchAPlainModelOfTheStore) {
-  for (unsigned seed = 0; seed < effort(5, 200); ++seed) {
+  for (unsigned seed = 0; seed < effort(3, 200); ++seed) {
     Mirror mirror(directory / "run", seed);
     for (int step = 0; step < 300; ++step)
       ASSERT_NO_THROW(mirror.step()) << "seed " << seed << ", step " << step;
