@@ -122,7 +122,7 @@ Commit History::with_id(const std::string& prefix) {
 Commit History::find(const ParsedRef& ref) {
   require();
   if (ref.kind == ParsedRef::Kind::newest) return at(size_ - 1);
-  if (ref.kind == ParsedRef::Kind::id_prefix) return with_id(ref.text);
+  if (ref.kind == ParsedRef::Kind::id_prefix) return with_id(ref.id_prefix);
   std::uint64_t number = ref.number;
   if (ref.kind == ParsedRef::Kind::tag) {
     if (!tags_.contains(ref.text)) {
@@ -133,7 +133,12 @@ Commit History::find(const ParsedRef& ref) {
     }
     number = tags_.at(ref.text);
   }
-  if (const std::optional<Commit> commit = numbered(number)) return *commit;
+  if (const std::optional<Commit> commit = numbered(number)) {
+    if (ref.id_prefix.empty() || commit->id.hex().starts_with(ref.id_prefix)) return *commit;
+    throw NotFoundError(cat("version ", ref.text, " of ", describe(), " has the id ", commit->id.hex(),
+                            ", not ", quote(ref.id_prefix),
+                            "; the version asked for may come from another store"));
+  }
   throw NotFoundError(cat(describe(), " has no version ", ref.text,
                           number > 0 && number <= counter_ ? " any more" : "", "; its newest is v",
                           at(size_ - 1).number));

@@ -25,6 +25,15 @@ void check_word(const std::string& word, std::string_view role) {
   if (printable(word) != word) refuse("it must be UTF-8, with no control characters");
 }
 
+std::string id_prefix_of(const std::string& ref, std::size_t at) {
+  std::string prefix = ref.substr(at + 1);
+  std::ranges::transform(prefix, prefix.begin(),
+                         [](char c) { return c >= 'A' && c <= 'F' ? static_cast<char>(c + 32) : c; });
+  if (prefix.empty() || prefix.find_first_not_of("0123456789abcdef") != std::string::npos)
+    throw ArgumentError(cat(quote(ref), " is not a ref: '@' must be followed by the first digits of an id"));
+  return prefix;
+}
+
 }  // namespace
 
 void check_name(const std::string& name) {
@@ -44,20 +53,21 @@ ParsedRef parse_ref(const std::string& ref) {
   check_name(parsed.name);
   if (split == std::string::npos) return parsed;
 
-  parsed.text = ref.substr(split + 1);
-  if (ref[split] == '@') {
-    std::ranges::transform(parsed.text, parsed.text.begin(),
-                           [](char c) { return c >= 'A' && c <= 'F' ? static_cast<char>(c + 32) : c; });
-    if (parsed.text.empty() || parsed.text.find_first_not_of("0123456789abcdef") != std::string::npos) {
-      throw ArgumentError(
-          cat(quote(ref), " is not a ref: '@' must be followed by the first digits of an id"));
-    }
+  const std::size_t at = ref.find('@');
+  if (at != std::string::npos) parsed.id_prefix = id_prefix_of(ref, at);
+  if (at == split) {
     parsed.kind = ParsedRef::Kind::id_prefix;
-  } else if (looks_like_number(parsed.text)) {
+    return parsed;
+  }
+
+  parsed.text = ref.substr(split + 1, at - split - 1);
+  if (looks_like_number(parsed.text)) {
     // A number too large to parse stays 0, which no version has.
     std::from_chars(parsed.text.data() + 1, parsed.text.data() + parsed.text.size(), parsed.number);
     parsed.kind = ParsedRef::Kind::number;
   } else {
+    if (at != std::string::npos)
+      throw ArgumentError(cat(quote(ref), " is not a ref: an id may follow a version number, but not a tag"));
     check_tag(parsed.text);
     parsed.kind = ParsedRef::Kind::tag;
   }

@@ -11,8 +11,10 @@ struct ParsedRef {
   std::string name;
   Kind kind = Kind::newest;
   std::uint64_t number = 0;
-  /// The tag, or the start of the id.
+  /// What follows the ':'.
   std::string text;
+  /// What follows the '@'. With a number, as in `NAME:vN@ID`, it is the id that the version must have.
+  std::string id_prefix;
 };
 
 /// These throw `ArgumentError`.

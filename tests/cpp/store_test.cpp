@@ -80,6 +80,25 @@ TEST_F(Copying, AStoreMovedAsPlainFilesWorksWithoutItsIndexAndLocks) {
   EXPECT_EQ(moved.save("m", model_of({1, 2})).bytes_added, 1000);
 }
 
+using Refs = Scratch;
+
+TEST_F(Refs, ANumberWithAnIdNamesOnlyThatModel) {
+  const Version ours = store.save("m", model_of({1}), {}, {{"best"}});
+  store.save("m", model_of({1}));
+  EXPECT_EQ(store.resolve("m:v1@" + ours.id).number, 1);
+  EXPECT_EQ(store.resolve("m:v2@" + ours.id.substr(0, 4)).number, 2);
+
+  const Version theirs = Store(directory / "other").save("m", model_of({2}));
+  const std::string refusal = message_of<NotFoundError>([&] { store.load("m:v1@" + theirs.id); });
+  for (const std::string& part : Names{ours.id, theirs.id, "another store"})
+    EXPECT_TRUE(mentions(refusal, part));
+  EXPECT_THROW(store.remove("m:v1@" + theirs.id), NotFoundError);
+  EXPECT_THROW(store.resolve("m:v3@" + ours.id), NotFoundError);
+  EXPECT_EQ(store.log("m").size(), 2);
+  for (const char* malformed : {"m:v1@", "m:v1@xyz", "m:best@ab", "m@ab:v1", "m:@ab", "m:v1@a@b", "m:", "m@"})
+    EXPECT_THROW(store.resolve(malformed), ArgumentError) << malformed;
+}
+
 using Comparing = Scratch;
 
 TEST_F(Comparing, NamesEveryKindOfChangeWithoutReadingTensors) {
