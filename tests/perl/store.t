@@ -40,6 +40,10 @@ subtest 'history' => sub {
     is_deeply( $store->diff( $one, $two )->{added}, ['b'] );
     is( $store->tag( $two, 'best' ), $store->resolve('org/m:best') );
 
+    my $unrelated = new_store();
+    $unrelated->save( 'org/m', {} );
+    fails( sub { $unrelated->load($one) }, 'NotFoundError', 'org/m' );
+
     my $other = new_store();
     is_deeply( [ map { $_->id } $store->copy( [ $one, 'org/m:best' ], $other ) ], [ $one->id, $two->id ] );
     is_deeply( refs( $store->copy( 'small', $other->path ) ),                     ['small:v1'] );

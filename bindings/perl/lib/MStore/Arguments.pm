@@ -23,7 +23,7 @@ sub is_ndarray ($value) { return is_a( $value, 'PDL' ) }
 
 sub path_text ($path) { return blessed($path) && overload::Method( $path, q{""} ) ? "$path" : $path }
 
-sub name_text ($ref) { return is_a( $ref, 'MStore::Version' ) ? $ref->ref : $ref }
+sub name_text ($ref) { return is_a( $ref, 'MStore::Version' ) ? $ref->ref . q{@} . $ref->id : $ref }
 
 sub options ( $pairs, @known ) {
     refuse('options must be name => value pairs') if $pairs->@* % 2;
@@ -99,7 +99,7 @@ A path object's string.
 
 =head2 name_text
 
-A version's ref.
+A version's ref and id, so that it cannot name another model in another store.
 
 =head2 options
 

@@ -86,7 +86,7 @@ sub prune ( $self, $name, @pairs ) {
 }
 
 sub gc     ( $self, @pairs )       { return $self->_handle->gc( options( \@pairs, qw(dry_run wait) ) ) }
-sub verify ( $self, $ref = undef ) { return $self->_handle->verify( defined $ref ? "$ref" : undef ) }
+sub verify ( $self, $ref = undef ) { return $self->_handle->verify( defined $ref ? q{} . name_text($ref) : undef ) }
 sub usage  ($self)                 { return $self->_handle->usage }
 
 sub diff ( $self, $old, $new, @pairs ) {
