@@ -84,6 +84,9 @@ std::optional<std::string> other_kind_of_file(std::string_view bytes) {
       return std::string(known.answer);
   }
   if (zip::recognise(bytes)) return what_archive_holds(bytes);
+  if (bytes.starts_with("```") || bytes.starts_with("//") || bytes.starts_with("/*"))
+    return "it starts with a comment or a Markdown fence, which JSON does not allow; if it is JSON, delete "
+           "those lines";
   if (bytes.size() > 2 && bytes[0] == '\x80' && bytes[1] >= 2 && bytes[1] <= 5) {
     return "it is a Python pickle that torch.save did not write; if you trust it, load it in Python and save "
            "its "

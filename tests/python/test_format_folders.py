@@ -76,6 +76,8 @@ IMPOSTORS = {
     "xz": lzma.compress(b"data"),
     "tar archive": tarfile.TarInfo("model").tobuf(),
     "zip archive of 'model.safetensors'": zip_of("model.safetensors"),
+    "comment": b'// edited\n{"weight_map": {}}',
+    "Markdown fence": b'```json\n{"weight_map": {}}\n```',
     "Keras": zip_of("model.weights.h5"),
     "TensorFlow Lite": b"\x1c\0\0\0TFL3",
     "before GGUF": b"tjgg\3\0\0\0",

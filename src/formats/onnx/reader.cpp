@@ -8,6 +8,7 @@
 #include "formats/onnx/onnx.hpp"
 #include "formats/onnx/tensor_proto.hpp"
 #include "model/names.hpp"
+#include "mstore/limits.hpp"
 
 namespace mstore::onnx {
 namespace {
@@ -139,6 +140,8 @@ Contents read(const InputFile& input, Inputs& inputs) {
     const Buffer data = tensor.external   ? external.data_of(tensor, held->nbytes)
                         : tensor.raw_data ? input.buffer(*tensor.raw_data)
                                           : buffer_holding(tensor.decode_numbers());
+    if (contents.tree.as<Dict>().members.size() == limits::tensors)
+      throw Unholdable("it passes the limit of ", limits::tensors, " tensors");
     const std::string name = names.claim(tensor, place);
     if (data.size != held->nbytes)
       throw Malformed("the tensor ", quote(name), " has ", data.size, " bytes, and its shape takes ",
