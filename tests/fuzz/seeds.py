@@ -1,0 +1,148 @@
+"""Usage: seeds.py FOLDER. Makes FOLDER/TARGET/seeds for each fuzz target, and its companions in FOLDER/TARGET/files."""
+
+import collections
+import json
+import os
+import shutil
+import sys
+import warnings
+from pathlib import Path
+
+import gguf
+import numpy as np
+import onnx
+import safetensors.numpy
+import torch
+import torch.utils.serialization
+from onnx import helper, numpy_helper
+
+import mstore
+
+ARRAYS = {"a": np.arange(6, dtype=np.float32).reshape(2, 3), "b": np.arange(2), "c": np.zeros(0, np.float16)}
+LARGEST_SEED = 16384
+
+
+def checkpoint():
+    eye = torch.eye(2)
+    return {
+        "model": torch.nn.Linear(2, 1).state_dict(),
+        "views": [eye.T, eye[1], torch.nn.Parameter(eye), eye.cfloat().conj(), eye.to(torch.float8_e5m2)],
+        "composites": [eye.to_sparse(), eye.to_sparse_csr(), torch.quantize_per_tensor(eye, 0.1, 0, torch.qint8)],
+        1: (None, True, 2**70, 0.5, b"\xff", np.float32(1), np.ones((2, 2), order="F"), torch.half),
+    }
+
+
+def mstore_file(seeds, files):
+    mstore.save_file(checkpoint(), seeds / "tree", {"k": [1, "v"]}, files={"f": b"x"})
+    mstore.save_file(ARRAYS, seeds / "flat")
+
+
+def safetensors_file(seeds, files):
+    safetensors.numpy.save_file(ARRAYS, seeds / "flat", {"k": "v"})
+
+
+def shard_index(seeds, files):
+    for name, array in ARRAYS.items():
+        safetensors.numpy.save_file({name: array}, files / name)
+    (seeds / "index").write_text(json.dumps({"metadata": {"total_size": 1}, "weight_map": {n: n for n in ARRAYS}}))
+
+
+def torch_zip(seeds, files):
+    # With a CRC, no mutation of the pickle would be parsed.
+    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+        torch.save(checkpoint(), seeds / "tree")
+        torch.save(torch.ones(2), seeds / "tensor")
+
+
+def torch_legacy(seeds, files):
+    rare = [{1}, 1j, collections.Counter("a"), torch.device("cpu"), torch.Size([1]), bytearray(b"a"), torch.qint8]
+    for protocol in (2, 5):
+        for name, tree in [("tree", checkpoint()), ("rare", rare)]:
+            options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": False}
+            torch.save(tree, seeds / f"{name}{protocol}", **options)
+
+
+def npy(seeds, files):
+    np.save(seeds / "c", ARRAYS["a"])
+    np.save(seeds / "fortran", ARRAYS["a"].astype(">f8", order="F"))
+
+
+def npz(seeds, files):
+    np.savez_compressed(seeds / "deflated", fortran=ARRAYS["a"].T, **ARRAYS)
+    sparse = {f"w/{part}": np.arange(2) for part in ("data", "indices", "indptr", "shape")}
+    np.savez(seeds / "sparse", **sparse, **{"w/format": np.array(b"csr")})
+    mstore.convert(seeds / "deflated.npz", seeds / "zip64.npz")
+
+
+def gguf_file(seeds, files):
+    for name, most_tensors in [("whole.gguf", 0), ("input.gguf", 1)]:
+        writer = gguf.GGUFWriter(seeds / name, "llama", split_max_tensors=most_tensors)
+        writer.add_array("nested", [[1, 2], ["a"], [0.5]])
+        writer.add_uint64("big", 2**63)
+        writer.add_bool("flag", True)
+        writer.add_tensor("a", ARRAYS["a"])
+        writer.add_tensor("q", np.zeros((1, 34), np.uint8), raw_dtype=gguf.GGMLQuantizationType.Q8_0)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+    shutil.copy(seeds / "input-00002-of-00002.gguf", files)
+
+
+def onnx_file(seeds, files):
+    tensors = [numpy_helper.from_array(array, name) for name, array in ARRAYS.items()]
+    tensors += [helper.make_tensor(f"t{kind}", kind, [3], [1, 0, 1]) for kind in (1, 3, 7, 9, 10, 11, 13, 22)]
+    branch = helper.make_graph([helper.make_node("Constant", [], ["a"], value=tensors[0])], "branch", [], [])
+    node = helper.make_node("If", ["c"], ["y"], then_branch=branch)
+    model = helper.make_model(helper.make_graph([node], "main", [], [], tensors))
+    helper.set_model_props(model, {"k": "v"})
+    onnx.save(model, seeds / "inline.onnx")
+    onnx.save(model, files / "external.onnx", save_as_external_data=True, location="data", size_threshold=0)
+    shutil.move(files / "external.onnx", seeds / "external.onnx")
+
+
+def mxnet_params(seeds, files):
+    mstore.save_file(ARRAYS, files / "arrays.mstore")
+    mstore.convert(files / "arrays.mstore", seeds / "arrays.params")
+
+
+def mxnet_symbol(seeds, files):
+    nodes = [{"op": "null", "name": name, "inputs": []} for name in ("data", "fc_weight")]
+    attrs = {"num_hidden": "2", "no_bias": "True"}
+    nodes.append({"op": "FullyConnected", "name": "fc", "attrs": attrs, "inputs": [[0, 0, 0], [1, 0, 0]]})
+    (seeds / "symbol").write_text(json.dumps({"nodes": nodes, "arg_nodes": [0, 1], "heads": [[2, 0, 0]]}))
+
+
+#: What writes each target's seeds, and which public files join them.
+TARGETS = {
+    "mstore": (mstore_file, None),
+    "safetensors": (safetensors_file, "safetensors/*.safetensors"),
+    "shard_index": (shard_index, None),
+    "torch_zip": (torch_zip, "pytorch/zip_*"),
+    "torch_legacy": (torch_legacy, "pytorch/legacy_*"),
+    "npy": (npy, "numpy/*.npy"),
+    "npz": (npz, "numpy/*.npz"),
+    "gguf": (gguf_file, "gguf/*.gguf"),
+    "onnx": (onnx_file, "onnx/*.onnx"),
+    "mxnet_params": (mxnet_params, "mxnet/*[s0]"),
+    "mxnet_symbol": (mxnet_symbol, "mxnet/*-symbol.json"),
+    "bigdl": (None, "bigdl/*[ed]l"),
+}
+
+
+def main():
+    warnings.simplefilter("ignore")
+    fixtures = Path(os.environ.get("MSTORE_FIXTURES", Path(__file__).resolve().parents[3] / "shared" / "fixtures"))
+    for target, (write, pattern) in TARGETS.items():
+        seeds, files = (Path(sys.argv[1], target, name) for name in ("seeds", "files"))
+        seeds.mkdir(parents=True)
+        files.mkdir()
+        if write:
+            write(seeds, files)
+        for path in fixtures.glob(pattern) if pattern else ():
+            if path.stat().st_size <= LARGEST_SEED:
+                shutil.copy(path, seeds)
+
+
+if __name__ == "__main__":
+    main()
