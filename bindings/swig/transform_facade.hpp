@@ -2,7 +2,7 @@
 
 #ifndef SWIG
 #include "facade.hpp"
-#include "transform/shipment.hpp"
+#include "shipment/shipment.hpp"
 #endif
 
 #ifdef SWIG

@@ -1,2 +1,5 @@
 sources = files(
+  'delivery.cpp',
+  'shipment.cpp',
+  'wire_manifest.cpp',
 )

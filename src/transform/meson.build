@@ -1,7 +1,4 @@
 sources = files(
-  'delivery.cpp',
   'rearrange.cpp',
   'rowwise.cpp',
-  'shipment.cpp',
-  'wire_manifest.cpp',
 )

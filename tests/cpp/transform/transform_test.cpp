@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "mstore/mstore.hpp"
-#include "transform/shipment.hpp"
+#include "shipment/shipment.hpp"
 
 namespace mstore {
 namespace {

@@ -4,9 +4,9 @@
 
 #include "base/parallel.hpp"
 #include "base/text.hpp"
+#include "shipment/shipment.hpp"
+#include "shipment/wire_manifest.hpp"
 #include "store/transaction.hpp"
-#include "transform/shipment.hpp"
-#include "transform/wire_manifest.hpp"
 
 namespace mstore {
 namespace {
@@ -15,13 +15,13 @@ constexpr std::uint64_t slice_size = 8 * chunk_size;
 /// A slice may run one chunk over.
 constexpr std::uint64_t batch_capacity = slice_size + chunk_size;
 
+}  // namespace
+
 struct IncomingChunk {
   ChunkRecord record;
   std::span<std::byte> out;
   bool filled = false;
 };
-
-}  // namespace
 
 class Delivery::State {
  public:

@@ -1,4 +1,4 @@
-#include "transform/shipment.hpp"
+#include "shipment/shipment.hpp"
 
 #include <map>
 #include <unordered_map>
@@ -10,7 +10,7 @@
 #include "model/memory.hpp"
 #include "model/model_id.hpp"
 #include "model/source.hpp"
-#include "transform/wire_manifest.hpp"
+#include "shipment/wire_manifest.hpp"
 
 namespace mstore {
 namespace {
@@ -20,6 +20,8 @@ constexpr std::uint64_t parcel_size = 24 << 20;
 /// A parcel is kept while this share of it is in use, which bounds what a new host fetches in vain.
 constexpr std::uint64_t most_bytes_per_used_byte = 3;
 
+}  // namespace
+
 struct OutgoingChunk {
   std::size_t storage = 0;
   std::uint64_t offset = 0;
@@ -27,8 +29,6 @@ struct OutgoingChunk {
   /// In its parcel.
   std::uint64_t position = 0;
 };
-
-}  // namespace
 
 struct Shipment::State {
   struct Parcel {

@@ -1,4 +1,4 @@
-#include "transform/wire_manifest.hpp"
+#include "shipment/wire_manifest.hpp"
 
 #include <sys/mman.h>
 
