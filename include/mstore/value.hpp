@@ -72,6 +72,12 @@ struct Tuple {
 struct MSTORE_API Dict {
   Dict();
   Dict(std::initializer_list<Member> initial);
+  // Defined below, once `Member` is complete; clang would otherwise define them too early.
+  Dict(const Dict& other);
+  Dict(Dict&& other) noexcept;
+  Dict& operator=(const Dict& other);
+  Dict& operator=(Dict&& other) noexcept;
+  ~Dict();
 
   /// Null if there is no such key. Linear in the number of members.
   const Value* find(const Key& key) const;
@@ -160,6 +166,12 @@ struct Member {
   Key key;
   Value value;
 };
+
+inline Dict::Dict(const Dict& other) = default;
+inline Dict::Dict(Dict&& other) noexcept = default;
+inline Dict& Dict::operator=(const Dict& other) = default;
+inline Dict& Dict::operator=(Dict&& other) noexcept = default;
+inline Dict::~Dict() = default;
 
 /// Deep equality. Tensors compare by dtype, shape and bytes, and floats by their bits.
 MSTORE_API bool operator==(const Value& a, const Value& b);

@@ -22,12 +22,12 @@ struct Version {
   std::string ref() const { return name + ":v" + std::to_string(number); }
 };
 
-/// `NAME` (the newest), `NAME:TAG`, `NAME:vN`, `NAME@ID-PREFIX`, or a `Version`.
+/// `NAME` (the newest), `NAME:TAG`, `NAME:vN`, `NAME@ID-PREFIX`, or a `Version`, whose id must match too.
 class Ref {
  public:
   Ref(std::string text) : text_(std::move(text)) {}
   Ref(const char* text) : text_(text) {}
-  Ref(const Version& version) : text_(version.ref()) {}
+  Ref(const Version& version) : text_(version.ref() + "@" + version.id) {}
 
   const std::string& text() const { return text_; }
 

@@ -14,7 +14,7 @@ namespace {
 constexpr std::uint32_t unassigned = UINT32_MAX;
 
 const std::byte* at_address(std::uintptr_t address) {
-  return reinterpret_cast<const std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
+  return reinterpret_cast<const std::byte*>(address);
 }
 
 /// A group's extent, with zeros wherever no member lies.

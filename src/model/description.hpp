@@ -69,18 +69,19 @@ struct Description {
 
   std::string_view text_at(std::uint64_t offset, std::uint64_t length) const;
   const fb::Entry& entry(std::uint64_t index) const;
-  std::string_view name(std::uint64_t entry) const;
+  /// `name` and `info` take the index of an entry.
+  std::string_view name(std::uint64_t index) const;
   TensorRecord tensor(std::uint64_t index) const;
   const fb::Storage& storage(std::uint64_t index) const;
   DType dtype(std::uint64_t code) const;
   std::string_view file_name(const fb::File& file) const;
 
-  bool contains(std::string_view name) const;
+  bool contains(std::string_view wanted) const;
   /// The entry with this name. Throws if there is none, or several.
-  std::uint32_t find(std::string_view name) const;
-  const fb::File& find_file(std::string_view name) const;
+  std::uint32_t find(std::string_view wanted) const;
+  const fb::File& find_file(std::string_view wanted) const;
   std::vector<std::string> names() const;
-  TensorInfo info(std::uint32_t entry) const;
+  TensorInfo info(std::uint32_t index) const;
   /// Every name's tensor, and the attached files.
   std::uint64_t logical_bytes() const;
   /// Names the tensors and attached files that lie in storages with a cause of damage.

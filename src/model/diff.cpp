@@ -52,7 +52,7 @@ Named<std::uint32_t> files_of(const Description& description) {
 
 Named<Value> values_of(const Description& description) {
   Named<Value> all;
-  const Value placeholder = TensorView::zeros(DType::uint8, {0});
+  Value placeholder = TensorView::zeros(DType::uint8, {0});
   for_each_leaf(decode_tree(description, {}, [&](std::uint32_t) { return placeholder; }),
                 [&](const std::string& name, const Value& leaf) {
                   if (leaf.get_if<TensorView>() == nullptr) all.emplace_back(name, leaf);

@@ -49,6 +49,14 @@ def test_every_kind_of_ref(store):
         store.load("org/n")
 
 
+def test_a_version_from_another_store_names_nothing_here(store, tmp_path):
+    store.save("m", "mine")
+    foreign = mstore.Store(tmp_path / "other").save("m", "theirs")
+    for use in (store.load, store.remove):
+        with pytest.raises(mstore.NotFoundError):
+            use(foreign)
+
+
 def test_an_ambiguous_id_prefix_fails(store):
     digits = [store.save("m", i).id[0] for i in range(17)]
     with pytest.raises(mstore.ConflictError, match="ambiguous"):

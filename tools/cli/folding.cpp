@@ -41,7 +41,7 @@ std::string ranges_text(const std::set<std::uint64_t>& numbers) {
   for (auto at = numbers.begin(); at != numbers.end();) {
     const std::uint64_t first = *at;
     std::uint64_t last = first;
-    while (++at != numbers.end() && *at == last + 1) ++last;
+    for (++at; at != numbers.end() && *at == last + 1; ++at) ++last;
     ranges.push_back(first == last ? cat(first) : cat(first, "-", last));
   }
   return cat("[", join(ranges, ","), "]");

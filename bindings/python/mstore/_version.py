@@ -43,7 +43,7 @@ def identity(version: Version) -> dict[str, Any]:
 
 
 def ref_text(ref: Ref) -> str:
-    return ref.ref if isinstance(ref, Version) else ref
+    return f"{ref.ref}@{ref.id}" if isinstance(ref, Version) else ref
 
 
 def version_from(fields: dict[str, Any], store: str, *, with_metadata: bool = False) -> Version:

@@ -383,8 +383,7 @@ class Rebuilder {
           "a NumPy array has its axes in neither C nor Fortran order; save it with the default protocol");
     header.fortran_order =
         in_arguments ? string_of(argument(call, 3)) == "F" : integer_of(item_of(*call.state, 3)) != 0;
-    const TensorView array =
-        header.view(numpy_data(in_arguments ? argument(call, 0) : item_of(*call.state, 4)), 0);
+    TensorView array = header.view(numpy_data(in_arguments ? argument(call, 0) : item_of(*call.state, 4)), 0);
     arrays_.insert_or_assign(call.arguments, std::pair(call.state, array));
     return array;
   }
