@@ -8,6 +8,8 @@ export PERL5LIB=$MSTORE_BUILD/bindings/perl/lib${PERL5LIB:+:$PERL5LIB}
 # The wheel and the Meson build compile the same core; relative paths let ccache see that.
 export CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 unset PYTHONPATH
+# nproc would otherwise follow OMP_NUM_THREADS.
+cores=$(env -u OMP_NUM_THREADS nproc)
 
 say() {
   printf '\n== %s\n' "$*"
@@ -61,7 +63,7 @@ configure() {
 compile() {
   local folder=$root/build/$1
   shift
-  quietly ninja -C "$folder" -j "$(nproc)" "$@"
+  quietly ninja -C "$folder" -j "$cores" "$@"
 }
 
 # Builds the library, the command and the Perl module, and installs the Python package. Takes Meson's options.
@@ -71,5 +73,5 @@ build_everything() {
   say "building (a few minutes, the first time)"
   configure release -Dperl=enabled -Dunity=on -Dunity_size=100 "$@" && compile release &&
     quietly pip install --no-build-isolation --no-deps --force-reinstall "-Cbuild-dir=$root/build/wheel" \
-      "-Ccompile-args=-j$(nproc)" "${wheel_options[@]}" "$root"
+      "-Ccompile-args=-j$cores" "${wheel_options[@]}" "$root"
 }
