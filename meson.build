@@ -21,6 +21,8 @@ add_project_arguments(
 if cpp.get_id() == 'gcc'
   # g++ 12 raises these falsely inside std::string and std::variant.
   add_project_arguments('-Wno-restrict', '-Wno-maybe-uninitialized', language: 'cpp')
+  # From g++ 13, this is raised for any look-up that returns a reference and takes a temporary key.
+  add_project_arguments(cpp.get_supported_arguments('-Wno-dangling-reference'), language: 'cpp')
 endif
 
 flatc = find_program('flatc', required: false)
