@@ -188,7 +188,8 @@ def test_a_writer_left_by_an_exception_leaves_nothing(store):
 
 
 ENDLESS_SAVE = """
-import sys, numpy as np, mstore
+import signal, sys, numpy as np, mstore
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
 endless = np.broadcast_to(np.arange(1 << 19, dtype=">u8"), (1 << 20, 1 << 19))
 with mstore.progress(lambda progress: print(flush=True)):
     mstore.Store().save("m", endless) if len(sys.argv) == 1 else mstore.save_file(endless, sys.argv[1])
