@@ -1,47 +1,85 @@
-"""Runs the snippets of the manual, and follows its links."""
+"""Runs every snippet of the manual, and follows its links. snippets.py says how a page is run."""
 
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
+import shutil
 
 import pytest
+from snippets import ROOT, Runner, parse
 
-ROOT = Path(__file__).resolve().parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("schema/*.md"))]
+README = ROOT / "README.md"
+PAGES = [README, *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("schema/*.md"))]
+
+# Files that a page takes its reader to have, and cannot make: their names there, and where they come from.
+GIVEN = {"lenet.bigdl": "tests/python/bigdl/float.bigdl"}
 
 
-def snippets(page, language):
-    return "\n".join(re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL))
+def run_page(page, scratch, build_dir):
+    with Runner(parse(page), scratch, build_dir) as runner:
+        for name, source in GIVEN.items():
+            shutil.copy(ROOT / source, runner.folder / name)
+        runner.run()
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if snippets(p, "(?:python|perl)")], ids=lambda page: page.name)
-def test_snippets_run(page, tmp_path, build_dir):
-    """A page's Python runs first, then its Perl, then the shell blocks that start by choosing a store."""
-    shell = [
-        block
-        for block in re.findall(r"^```sh\n(.*?)^```$", page.read_text(), re.M | re.S)
-        if block.startswith("export MSTORE_DIR")
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```" in page.read_text()], ids=lambda page: str(page.relative_to(ROOT))
+)
+def test_every_snippet_runs(page, tmp_path, build_dir):
+    run_page(page, tmp_path, build_dir)
+    shutil.rmtree(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "text, complaint",
+    [
+        ("```py\npass\n```", "no way to run"),
+        ("```\nls\n```", "no way to run"),
+        ("- item\n  ```sh\n  false\n  ```", "indented"),
+        ("```python\nx = 1\n```\n```python\nassert x == 2\n```", "page.md:4 failed"),
+        ("```python\nprint(12)  # 1\n```", "other output"),
+        ("```perl\ndie;\n```", "failed"),
+        ("```sh\nfalse | cat\ntrue\n```", "failed"),
+        ("```sh\nfalse && true\ntrue\n```", "two lines"),
+        ("```sh\ntools/check\nexit 0\n```", "failed"),
+        ("```sh\nls /\n```", "stay in its folder"),
+        ("```console\n$ echo one; echo two\none\n```", "other output"),
+        ("```console\n$ echo one; false\no...\n```", "failed"),
+        ("```cpp\nint main() { return 1; }\n```", r"(?s)failed.*printed:\s*assert"),
+        ("```meson\nproject('other')\n```", "not what the example says"),
+    ],
+)
+def test_a_wrong_page_fails(text, complaint, tmp_path, build_dir):
+    (page := tmp_path / "page.md").write_text(text + "\n")
+    with pytest.raises(AssertionError, match=complaint):
+        run_page(page, tmp_path, build_dir)
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```$", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def links(page):
+    """Pairs of a file and an anchor, which may be empty."""
+    targets = re.findall(r"\]\(([^):]+)\)", re.sub(r"`[^`\n]*`", "", prose(page)))
+    return [
+        ((page.parent / path).resolve() if path else page, anchor)
+        for path, _, anchor in (target.partition("#") for target in targets)
     ]
-    scripts = [
-        ([sys.executable], snippets(page, "python")),
-        (["perl"], snippets(page, "perl")),
-        (["bash", "-e"], "".join(shell)),
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)$", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_and_anchors_lead_somewhere():
+    broken = [
+        f"{page.name}: {target.name}#{anchor}"
+        for page in PAGES
+        for target, anchor in links(page)
+        if not target.exists() or (anchor and anchor not in anchors(target))
     ]
-    environment = os.environ | {"PERL5LIB": str(build_dir / "bindings/perl/lib")}
-    for interpreter, script in scripts:
-        (path := tmp_path / "snippets").write_text(script)
-        done = subprocess.run(
-            [*interpreter, path], cwd=tmp_path, env=environment, capture_output=True, text=True, check=False
-        )
-        assert done.returncode == 0, done.stderr
+    assert broken == []
 
 
-def test_links_lead_somewhere():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())]
-    assert links
-    assert [f"{page.name}: {link}" for page, link in links if not (page.parent / link).exists()] == []
-    assert {page.name for page in ROOT.glob("docs/*.md")} <= {
-        Path(link).name for page, link in links if page == PAGES[0]
-    }
+def test_the_readme_links_every_page():
+    assert set(ROOT.glob("docs/*.md")) <= {target for target, _ in links(README)}
