@@ -43,7 +43,7 @@ def test_every_snippet_runs(page, tmp_path, build_dir):
         ("```sh\nls /\n```", "stay in its folder"),
         ("```console\n$ echo one; echo two\none\n```", "other output"),
         ("```console\n$ echo one; false\no...\n```", "failed"),
-        ("```cpp\nint main() { return 1; }\n```", r"(?s)failed.*printed:\s*assert"),
+        ("```cpp\nint main() { return 1; }\n```", r"(?s)failed.*printed:\s*$"),
         ("```meson\nproject('other')\n```", "not what the example says"),
     ],
 )
