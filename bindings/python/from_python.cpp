@@ -5,6 +5,7 @@
 
 #include "base/text.hpp"
 #include "host.hpp"
+#include "model/converted_view.hpp"
 #include "model/names.hpp"
 #include "numpy.hpp"
 
@@ -184,8 +185,7 @@ class Encoder {
         std::tuple(data, type, shape, byte_strides, how.swap_bytes, how.conjugate, how.negate);
     const auto known = converted_.find(identity);
     if (known != converted_.end()) return known->second;
-    return converted_
-        .emplace(identity, TensorView::converted(data, type, shape, byte_strides, how, keep(owner)))
+    return converted_.emplace(identity, converted_view(data, type, shape, byte_strides, how, keep(owner)))
         .first->second;
   }
 

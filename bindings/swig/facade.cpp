@@ -216,7 +216,7 @@ Value StoreHandle::copy(const Value& refs, const StoreHandle& destination) const
 }
 
 std::string library_version() {
-  return MSTORE_VERSION;
+  return std::string(mstore::library_version());
 }
 
 Value dtype_table() {

@@ -1,6 +1,7 @@
 #include "graph_facade.hpp"
 
 #include "api/plain.hpp"
+#include "formats/mxnet/matching.hpp"
 #include "options.hpp"
 #include "packed_graph.hpp"
 

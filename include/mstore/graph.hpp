@@ -71,9 +71,6 @@ struct GraphSummary {
 /// An immutable computation graph. Copies share it, and every call is thread-safe.
 class MSTORE_API Graph {
  public:
-  static constexpr std::size_t most_nodes = std::size_t{1} << 22;
-  static constexpr std::size_t deepest_subgraph = 32;
-
   /// Takes nodes in any order and numbers them afresh, depth first from the heads, so that equal graphs
   /// compare equal. Nodes that no head needs are dropped. A cycle or a bad index is an `ArgumentError`
   /// that names the node.

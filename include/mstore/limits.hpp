@@ -19,5 +19,8 @@ inline constexpr std::size_t ref_bytes = 1024;
 inline constexpr std::size_t text_bytes = std::size_t{1} << 30;
 /// One tensor's logical size, and one storage's.
 inline constexpr std::uint64_t tensor_bytes = std::uint64_t{1} << 46;
+/// Those of subgraphs included.
+inline constexpr std::size_t graph_nodes = std::size_t{1} << 22;
+inline constexpr std::size_t subgraph_depth = 32;
 
 }  // namespace mstore::limits

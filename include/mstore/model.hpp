@@ -52,8 +52,6 @@ class Source;
 /// damaged throws `CorruptError`.
 class MSTORE_API Model {
  public:
-  explicit Model(std::shared_ptr<Source> source, std::optional<Version> version = std::nullopt);
-
   /// Names the content. For a foreign file, the first call reads every byte.
   std::string id() const;
   /// "mstore", "safetensors" and so on.
@@ -97,15 +95,15 @@ class MSTORE_API Model {
   /// Gives back the pages that can be read again. Written pages stay.
   void evict() const;
 
-  /// For the library's own use.
-  const std::shared_ptr<Source>& source() const { return source_; }
-
  private:
+  friend struct ModelAccess;
+  Model() = default;
+
   std::shared_ptr<Source> source_;
   std::optional<Version> version_;
 };
 
-/// Compares two models. With `measure`, it reads the changed tensors to say how far each has moved.
-MSTORE_API DiffReport diff(const Model& a, const Model& b, bool measure = false);
+/// Compares two models. With `sizes`, it reads the changed tensors to say how far each has moved.
+MSTORE_API DiffReport diff(const Model& a, const Model& b, bool sizes = false);
 
 }  // namespace mstore

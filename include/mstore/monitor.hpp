@@ -18,7 +18,9 @@ struct Progress {
 };
 
 /// Watches the calls that this thread makes while the monitor lives. Monitors nest, and the innermost
-/// one with a handler gets each event. Handlers run on this thread only.
+/// one with a handler gets each event. Handlers run on this thread only, and must not use the store,
+/// writer or model that the call is working on. A child forked inside a handler must not return from it; if
+/// it does, it is ended.
 class MSTORE_API Monitor {
  public:
   /// `on_progress` is called every few megabytes, and while waiting for a lock. If it throws, the call

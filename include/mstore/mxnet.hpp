@@ -4,11 +4,10 @@
 #include <filesystem>
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "mstore/model.hpp"
 
-// Writing MXNet's files, and fitting any model to a Gluon block. `open_file` reads MXNet's files.
+// Writing MXNet's files. `open_file` reads them.
 namespace mstore::mxnet {
 
 struct ExportOptions {
@@ -32,23 +31,5 @@ struct ExportedPaths {
 /// Both files are written in full before either appears, each by a rename. No folder is made.
 MSTORE_API ExportedPaths export_model(const Model& model, const std::string& prefix,
                                       const ExportOptions& options = {});
-
-/// One parameter object of a block.
-struct Parameter {
-  /// Its dotted attribute paths; several if it is shared.
-  std::vector<std::string> paths;
-  /// What checkpoints and early Gluon call it.
-  std::vector<std::string> flat_names;
-};
-
-struct MatchOptions {
-  bool allow_missing = false;
-  bool ignore_extra = false;
-};
-
-/// Each parameter's value in `model`: a tensor, a sparse composite, or None if it may be missing. One of
-/// a parameter's names is enough. Throws `NotFoundError` for a missing parameter or an extra tensor.
-MSTORE_API std::vector<Value> match_parameters(const Model& model, const std::vector<Parameter>& parameters,
-                                               const MatchOptions& options = {});
 
 }  // namespace mstore::mxnet

@@ -59,14 +59,6 @@ struct Sizes {
   std::uint64_t saved_by_zeros = 0;
 };
 
-/// What a version has in common with the other names in its store.
-struct Sharing {
-  std::uint64_t shared_bytes = 0;
-  std::vector<std::string> names;
-  /// For each storage, the part of its bytes that another name also holds: 0 to 1.
-  std::vector<double> storages;
-};
-
 struct Damage {
   /// The tensor or attached file; empty when the fault is in the store's own records.
   std::string tensor;
@@ -111,6 +103,11 @@ struct DiffReport {
   std::vector<ChangeSize> sizes;
   /// The ids are equal. Models can also differ in order, ties or layout alone.
   bool identical = false;
+
+  /// Nothing above was added, removed or changed.
+  bool same() const {
+    return tensors.empty() && values.empty() && metadata.empty() && files.empty() && !graph_changed;
+  }
 };
 
 struct NameUsage {

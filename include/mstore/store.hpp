@@ -19,7 +19,9 @@ struct Expect {
   /// The name must have no version.
   static Expect absent() { return Version{}; }
 
+  /// 0 for no version.
   std::optional<std::uint64_t> number;
+  /// Not checked if empty.
   std::string id;
 };
 
@@ -47,6 +49,7 @@ struct GcOptions {
 
 /// Saves a model one tensor at a time. Destroying it before `commit` leaves the store as it was.
 /// Calls are thread-safe. It holds off `gc` while it is open, and is of no use in a forked child.
+/// One that has been moved from can only be assigned to or destroyed.
 class MSTORE_API Writer {
  public:
   Writer(Writer&&) noexcept;
@@ -124,9 +127,9 @@ class MSTORE_API Store {
 
   /// Hashes one version or the whole store, on all cores. Damage is reported, not thrown.
   VerifyReport verify(const std::optional<Ref>& ref = std::nullopt) const;
-  DiffReport diff(const Ref& a, const Ref& b, bool measure = false) const;
+  /// As `mstore::diff`.
+  DiffReport diff(const Ref& a, const Ref& b, bool sizes = false) const;
   UsageReport usage() const;
-  Sharing sharing(const Ref& ref) const;
 
  private:
   std::filesystem::path path_;

@@ -45,30 +45,26 @@ struct TensorTraits {
   bool operator==(const TensorTraits&) const = default;
 };
 
-/// How foreign memory differs from the values that it stands for.
-struct Conversion {
-  bool swap_bytes = false;
-  bool conjugate = false;
-  bool negate = false;
-};
-
-/// Typed, strided access to a tensor. Unchecked, and valid while the view that made it lives.
+/// Typed, strided access to a tensor, with one unchecked index for each dimension. It keeps the memory alive.
 template <typename T>
 class Elements {
  public:
-  Elements(T* data, const std::int64_t* strides) : data_(data), strides_(strides) {}
-
   template <typename... Index>
   T& operator()(Index... index) const {
     std::int64_t position = 0;
-    [[maybe_unused]] const std::int64_t* stride = strides_;
+    [[maybe_unused]] const std::int64_t* stride = strides_.data();
     ((position += static_cast<std::int64_t>(index) * *stride++), ...);
     return data_[position];
   }
 
  private:
+  friend class TensorView;
+  Elements(T* data, Dims strides, std::shared_ptr<const void> owner)
+      : data_(data), strides_(std::move(strides)), owner_(std::move(owner)) {}
+
   T* data_;
-  const std::int64_t* strides_;
+  Dims strides_;
+  std::shared_ptr<const void> owner_;
 };
 
 /// A dtype, a shape and element strides over a `Buffer`.
@@ -96,9 +92,6 @@ class MSTORE_API TensorView {
   /// A tensor with no address, whose bytes `reader` gives in C order. It can be saved or cloned.
   /// Deferred tensors with one reader are tied.
   static TensorView deferred(DType dtype, Dims shape, std::shared_ptr<const ByteReader> reader);
-  /// A deferred tensor over memory with strides in bytes, converted piece by piece as it is read.
-  static TensorView converted(const void* data, DType dtype, Dims shape, Dims byte_strides,
-                              Conversion conversion, std::shared_ptr<const void> owner = nullptr);
 
   DType dtype() const { return dtype_; }
   const Dims& shape() const { return shape_; }
@@ -122,9 +115,10 @@ class MSTORE_API TensorView {
   /// Throws `ArgumentError` unless `T` is the dtype. A non-const `T` needs writable memory.
   template <typename T>
   Elements<T> elements() const {
-    return {reinterpret_cast<T*>(typed_data(dtype_of<T>(), !std::is_const_v<T>, false)), strides_.data()};
+    return {reinterpret_cast<T*>(typed_data(dtype_of<T>(), !std::is_const_v<T>, false)), strides_,
+            buffer_.owner};
   }
-  /// As `elements`, for a contiguous tensor only.
+  /// As `elements`, for a contiguous tensor only, and valid only while a view of the memory lives.
   template <typename T>
   std::span<T> span() const {
     return {reinterpret_cast<T*>(typed_data(dtype_of<T>(), !std::is_const_v<T>, true)), size()};

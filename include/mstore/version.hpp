@@ -3,9 +3,16 @@
 #include <chrono>
 #include <cstdint>
 #include <string>
+#include <string_view>
+#include <utility>
 #include <vector>
 
+#include "mstore/export.hpp"
+
 namespace mstore {
+
+/// The release of mstore that is running, such as "1.2.0".
+MSTORE_API std::string_view library_version();
 
 /// One commit of a model under a name, as it stood when it was looked up. A plain value.
 struct Version {

@@ -52,7 +52,7 @@ void warn_graph_dropped(const std::string& format) {
 }
 
 std::vector<std::string> write_as(const std::string& format, const Model& model, const std::string& path) {
-  const Source& source = *model.source();
+  const Source& source = *ModelAccess::source(model);
   if (format == "mstore") {
     write_model_file(path, source.description(), storages_of(source), true);
     return {path};

@@ -8,7 +8,7 @@ namespace mstore {
 mxnet::ExportedPaths mxnet::export_model(const Model& model, const std::string& prefix,
                                          const ExportOptions& options) {
   // MXNet's files have no hashes, so damage that got into them could never be found.
-  if (model.source()->digests()) require_sound(model);
+  if (ModelAccess::source(model)->digests()) require_sound(model);
   return write_checkpoint(model, prefix, options);
 }
 

@@ -46,12 +46,6 @@ Value plain(const Sizes& sizes) {
               {"saved_by_zeros", sizes.saved_by_zeros}};
 }
 
-Value plain(const Sharing& sharing) {
-  return Dict{{"shared_bytes", sharing.shared_bytes},
-              {"names", plain(sharing.names)},
-              {"storages", plain(sharing.storages)}};
-}
-
 Value plain(const Damage& damage) {
   return Dict{{"tensor", damage.tensor}, {"versions", plain(damage.versions)}, {"cause", damage.cause}};
 }

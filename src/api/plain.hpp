@@ -14,7 +14,6 @@ Value plain(const Version& version);
 Value plain(const TensorInfo& tensor);
 Value plain(const TensorStats& stats);
 Value plain(const Sizes& sizes);
-Value plain(const Sharing& sharing);
 Value plain(const Damage& damage);
 Value plain(const VerifyReport& report);
 Value plain(const NameChanges& changes);

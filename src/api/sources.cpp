@@ -52,11 +52,12 @@ Model open_path(const std::filesystem::path& path, Mode mode, const Globs& selec
       throw ArgumentError(
           cat("select picks among the files of a folder, and ", quote(origin), " is one file"));
     }
-    if (starts_with_magic(file, magic::model_file)) return Model(open_model_file(std::move(file), mode));
+    if (starts_with_magic(file, magic::model_file))
+      return ModelAccess::make(open_model_file(std::move(file), mode));
     contents = read_foreign(inputs.add(std::move(file)), inputs);
     mxnet::attach_symbol(origin, contents);
   }
-  return Model(make_foreign_source(std::move(inputs), std::move(contents), origin, mode));
+  return ModelAccess::make(make_foreign_source(std::move(inputs), std::move(contents), origin, mode));
 }
 
 void require_sound(const Model& model, const Globs& select) {

@@ -53,6 +53,10 @@ std::vector<Version> erase(History& history, const std::vector<Commit>& doomed) 
 
 }  // namespace
 
+std::string_view library_version() {
+  return MSTORE_VERSION;
+}
+
 Store::Store() : Store(default_path()) {}
 
 Store::Store(const std::filesystem::path& path) : path_(os::absolute(path)) {}
@@ -72,8 +76,8 @@ Version Store::import_model(const std::filesystem::path& source, const std::stri
   check_commit(name, options);
   const Model model = open_path(source, Mode::readonly, select);
   Transaction transaction(StoreDirectory(path_), name, options);
-  transaction.write(storages_of(*model.source()));
-  return transaction.commit(model.source()->description());
+  transaction.write(storages_of(*ModelAccess::source(model)));
+  return transaction.commit(ModelAccess::source(model)->description());
 }
 
 std::vector<Version> Store::copy(const std::vector<Ref>& refs, const Store& destination) const {
@@ -97,8 +101,8 @@ std::vector<Version> Store::copy(const std::vector<Ref>& refs, const Store& dest
 
 Model Store::open(const Ref& ref, const OpenOptions& options) const {
   Snapshot snapshot = open_snapshot(StoreDirectory(path_), ref.text(), options.mode != Mode::copy);
-  Model model(std::make_shared<MappedSource>(std::move(snapshot.model), options.mode),
-              std::move(snapshot.version));
+  Model model = ModelAccess::make(std::make_shared<MappedSource>(std::move(snapshot.model), options.mode),
+                                  std::move(snapshot.version));
   if (options.verify) require_sound(model);
   return model;
 }
@@ -197,18 +201,12 @@ VerifyReport Store::verify(const std::optional<Ref>& ref) const {
   return verify_store(StoreDirectory(path_), ref ? std::optional(ref->text()) : std::nullopt);
 }
 
-DiffReport Store::diff(const Ref& a, const Ref& b, bool measure) const {
-  return mstore::diff(open(a), open(b), measure);
+DiffReport Store::diff(const Ref& a, const Ref& b, bool sizes) const {
+  return mstore::diff(open(a), open(b), sizes);
 }
 
 UsageReport Store::usage() const {
   return measure_usage(StoreDirectory(path_));
-}
-
-Sharing Store::sharing(const Ref& ref) const {
-  const StoreDirectory store(path_);
-  const Snapshot snapshot = open_snapshot(store, ref.text(), true);
-  return find_sharing(store, snapshot.version.name, snapshot.model->manifest());
 }
 
 }  // namespace mstore

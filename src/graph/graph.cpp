@@ -5,6 +5,7 @@
 #include "base/text.hpp"
 #include "graph/operator_table.hpp"
 #include "mstore/error.hpp"
+#include "mstore/limits.hpp"
 
 namespace mstore {
 
@@ -119,8 +120,8 @@ std::vector<std::uint32_t> post_order(const std::vector<GraphNode>& nodes,
 Graph::Graph(std::vector<GraphNode> nodes, std::vector<GraphEntry> heads, GraphAttributes attrs) {
   auto data = std::make_shared<Data>();
   const auto check_size = [](std::size_t size) {
-    if (size > most_nodes)
-      throw UnsupportedError(cat("the graph passes the limit of ", most_nodes, " nodes"));
+    if (size > limits::graph_nodes)
+      throw UnsupportedError(cat("the graph passes the limit of ", limits::graph_nodes, " nodes"));
   };
   check_size(nodes.size());
   for (std::size_t i = 0; i < nodes.size(); ++i) check_node(i, nodes[i]);
@@ -142,8 +143,8 @@ Graph::Graph(std::vector<GraphNode> nodes, std::vector<GraphEntry> heads, GraphA
     }
   }
   check_size(data->size);
-  if (data->depth > deepest_subgraph)
-    throw UnsupportedError(cat("subgraphs are nested deeper than the limit of ", deepest_subgraph));
+  if (data->depth > limits::subgraph_depth)
+    throw UnsupportedError(cat("subgraphs are nested deeper than the limit of ", limits::subgraph_depth));
   for (GraphEntry& head : heads) head.node = new_ids[head.node];
   data->heads = std::move(heads);
   data->attrs = std::move(attrs);

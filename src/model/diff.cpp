@@ -109,16 +109,16 @@ bool same_file(const Source& a, std::uint32_t a_storage, const Source& b, std::u
 
 }  // namespace
 
-DiffReport diff(const Model& a, const Model& b, bool measure) {
-  Source& left = *a.source();
-  Source& right = *b.source();
+DiffReport diff(const Model& a, const Model& b, bool sizes) {
+  Source& left = *ModelAccess::source(a);
+  Source& right = *ModelAccess::source(b);
   DiffReport report;
   report.tensors = compare(tensors_of(left.description()), tensors_of(right.description()),
                            [&](std::uint32_t x, std::uint32_t y) {
                              if (same_tensor(left, x, right, y)) return true;
                              const TensorInfo before = left.description().info(x);
                              const TensorInfo after = right.description().info(y);
-                             if (measure && before.shape == after.shape &&
+                             if (sizes && before.shape == after.shape &&
                                  component_count(before.dtype) == component_count(after.dtype)) {
                                report.sizes.push_back(measure_change(left.view(x), right.view(y)));
                                report.sizes.back().name = after.name;

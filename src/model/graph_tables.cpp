@@ -73,7 +73,7 @@ class GraphDecoder {
   }
 
   Graph scope(std::size_t depth) {
-    if (depth > Graph::deepest_subgraph) description_.damaged("its subgraphs are nested too deeply");
+    if (depth > limits::subgraph_depth) description_.damaged("its subgraphs are nested too deeply");
     const fb::GraphScope& record = take(rest_.scopes, 1)[0];
     GraphAttributes attrs;
     for (std::uint32_t i = 0; i < record.attrs(); ++i) {

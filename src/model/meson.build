@@ -1,5 +1,6 @@
 sources = files(
   'arrangement.cpp',
+  'converted_view.cpp',
   'description.cpp',
   'description_builder.cpp',
   'diff.cpp',

@@ -24,9 +24,6 @@ std::vector<std::uint32_t> storages_of(const Description& description, const Glo
 
 }  // namespace
 
-Model::Model(std::shared_ptr<Source> source, std::optional<Version> version)
-    : source_(std::move(source)), version_(std::move(version)) {}
-
 std::string Model::id() const {
   return source_->id().hex();
 }

@@ -9,6 +9,13 @@
 // The values of elements, whatever their dtype.
 namespace mstore {
 
+/// How foreign memory differs from the values that it stands for.
+struct Conversion {
+  bool swap_bytes = false;
+  bool conjugate = false;
+  bool negate = false;
+};
+
 /// 2 for a complex dtype, else 1.
 unsigned component_count(DType dtype);
 

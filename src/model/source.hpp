@@ -72,4 +72,15 @@ class Source {
   std::vector<std::unique_ptr<Page>> pages_;
 };
 
+/// The library's way into a `Model`.
+struct ModelAccess {
+  static Model make(std::shared_ptr<Source> source, std::optional<Version> version = std::nullopt) {
+    Model model;
+    model.source_ = std::move(source);
+    model.version_ = std::move(version);
+    return model;
+  }
+  static const std::shared_ptr<Source>& source(const Model& model) { return model.source_; }
+};
+
 }  // namespace mstore

@@ -13,32 +13,6 @@
 namespace mstore {
 namespace {
 
-class ConvertingReader final : public ByteReader {
- public:
-  ConvertingReader(const void* data, DType dtype, Dims shape, Dims byte_strides, Conversion conversion,
-                   std::shared_ptr<const void> owner)
-      : data_(static_cast<const std::byte*>(data)),
-        dtype_(dtype),
-        shape_(std::move(shape)),
-        byte_strides_(std::move(byte_strides)),
-        conversion_(conversion),
-        owner_(std::move(owner)) {}
-
-  void read(std::uint64_t offset, std::span<std::byte> out) const override {
-    const std::size_t size = info(dtype_).size();
-    gather(data_, size, shape_, byte_strides_, offset / size, out);
-    apply(conversion_, dtype_, out);
-  }
-
- private:
-  const std::byte* data_;
-  DType dtype_;
-  Dims shape_;
-  Dims byte_strides_;
-  Conversion conversion_;
-  std::shared_ptr<const void> owner_;
-};
-
 std::string describe(DType dtype, const Dims& shape) {
   return cat("a ", info(dtype).name, " tensor of shape ", shape_text(shape));
 }
@@ -97,17 +71,6 @@ TensorView TensorView::deferred(DType dtype, Dims shape, std::shared_ptr<const B
   TensorView view(dtype, std::move(shape), {});
   view.reader_ = std::move(reader);
   return view;
-}
-
-TensorView TensorView::converted(const void* data, DType dtype, Dims shape, Dims byte_strides,
-                                 Conversion conversion, std::shared_ptr<const void> owner) {
-  if (info(dtype).packed() || byte_strides.size() != shape.size()) {
-    throw ArgumentError(
-        cat(describe(dtype, shape), " cannot have the byte strides ", shape_text(byte_strides)));
-  }
-  auto reader = std::make_shared<ConvertingReader>(data, dtype, shape, std::move(byte_strides), conversion,
-                                                   std::move(owner));
-  return deferred(dtype, std::move(shape), std::move(reader));
 }
 
 std::uint64_t TensorView::size() const {

@@ -128,7 +128,7 @@ Shipment::Shipment(Value tree, const Shipment* previous) : state_(std::make_uniq
 }
 
 Shipment::Shipment(const Model& model, const Shipment* previous) : state_(std::make_unique<State>()) {
-  const Source& source = *(state_->source = model.source());
+  const Source& source = *(state_->source = ModelAccess::source(model));
   for (std::uint32_t i = 0; i < source.description().storages.size(); ++i)
     state_->storages.push_back(source.data(i));
   state_->plan(source.description(), source.digests(), previous);

@@ -56,7 +56,9 @@ UsageReport measure_usage(const StoreDirectory& store) {
   return report;
 }
 
-Sharing find_sharing(const StoreDirectory& store, const std::string& name, const Manifest& manifest) {
+Sharing find_sharing(const StoreDirectory& store, const Ref& ref) {
+  const Snapshot snapshot = open_snapshot(store, ref.text(), true);
+  const Manifest& manifest = snapshot.model->manifest();
   std::unordered_map<Location, bool> shared;
   manifest.for_each_chunk([&](std::uint32_t, const ChunkRecord& chunk) {
     if (!chunk.zero()) shared[manifest.location(chunk)] = false;
@@ -76,7 +78,7 @@ Sharing find_sharing(const StoreDirectory& store, const std::string& name, const
   for (const Digest& hash : store.name_hashes()) {
     try {
       History history = History::read(store, hash);
-      if (history.name() == name) continue;
+      if (history.name() == snapshot.version.name) continue;
       for (const Commit& commit : history.commits()) {
         if (const std::optional<Manifest> other = read_manifest(store, commit.id))
           compare(history.name(), *other);

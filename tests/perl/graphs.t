@@ -115,7 +115,7 @@ subtest 'repeated upgrades leave the registration alone' => sub {
     spew( "$folder/old.json", $old );
     for ( 1 .. 4 ) {
         {
-            my $graph     = MStore::open_file("$folder/old.json")->graph;
+            my $graph     = MStore::Graph->load("$folder/old.json");
             my $instances = $graph->instantiate;
             my %seen      = map { names_in($graph)->[$_] => { $instances->{$_}->%* } } keys $instances->%*;
             is_deeply( \%seen,                            { map { ( "clip$_" => { limit => $_ } ) } 0 .. 2 } );

@@ -11,6 +11,7 @@
 #include "formats/json.hpp"
 #include "model/layout.hpp"
 #include "model/names.hpp"
+#include "store/usage.hpp"
 #include "terminal.hpp"
 
 namespace mstore::cli {
@@ -51,7 +52,8 @@ class Inspection {
         model_(arguments.open(arguments.first)),
         all_(model_.infos()),
         sizes_(model_.sizes()) {
-    if (model_.version()) sharing_ = arguments.store().sharing(*model_.version());
+    if (model_.version())
+      sharing_ = find_sharing(StoreDirectory(arguments.store().path()), *model_.version());
     if (const std::optional<Graph> graph = model_.graph()) graph_ = graph->summary(model_.names());
     for (const TensorInfo& tensor : all_) {
       if (passes(arguments.filters, tensor.name)) shown_.push_back(&tensor);

@@ -63,7 +63,7 @@ void print_quantized(const QuantizeReport& report) {
 int run_quantize(const Arguments& arguments) {
   const Model original = open_path(arguments.first, Mode::readonly, arguments.select);
   // The result gets hashes of its own, which would hide any damage to the original.
-  if (original.source()->digests()) require_sound(original);
+  if (ModelAccess::source(original)->digests()) require_sound(original);
   QuantizeReport report{.bytes_before = distinct_bytes(original)};
   Contents contents{original.format(), original.tree(), original.attachments()};
   try {
@@ -74,7 +74,8 @@ int run_quantize(const Arguments& arguments) {
   for (const QuantizedMatrix& matrix : report.matrices)
     report.max_error = std::max(report.max_error, matrix.max_error);
 
-  const Model quantized(make_foreign_source({}, std::move(contents), arguments.first, Mode::readonly));
+  const Model quantized =
+      ModelAccess::make(make_foreign_source({}, std::move(contents), arguments.first, Mode::readonly));
   report.bytes_after = distinct_bytes(quantized);
   for (const auto& path : export_model(quantized, arguments.second, arguments.format))
     report.paths.push_back(path);

@@ -159,7 +159,7 @@ ExportOptions options_for(const Model& model, const std::string& destination, Ex
   const std::optional<std::string> symbol_path = symbol_path_for(destination);
   if (!symbol_path) return options;
   if (!options.params_path) options.params_path = destination;
-  if (!options.symbol_path && !model.source()->description().graph.empty())
+  if (!options.symbol_path && !ModelAccess::source(model)->description().graph.empty())
     options.symbol_path = *symbol_path;
   return options;
 }

@@ -1,3 +1,5 @@
+#include "formats/mxnet/matching.hpp"
+
 #include <algorithm>
 #include <unordered_map>
 
@@ -5,7 +7,6 @@
 #include "base/text.hpp"
 #include "formats/mxnet/arrays.hpp"
 #include "graph/operator_table.hpp"
-#include "mstore/mxnet.hpp"
 
 namespace mstore::mxnet {
 namespace {

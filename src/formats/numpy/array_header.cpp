@@ -5,6 +5,7 @@
 #include <charconv>
 
 #include "formats/byte_cursor.hpp"
+#include "model/converted_view.hpp"
 #include "model/layout.hpp"
 
 namespace mstore::npy {
@@ -104,8 +105,7 @@ TensorView ArrayHeader::view(const Buffer& buffer, std::uint64_t offset) const {
   if (fortran_order) std::ranges::reverse(strides);
   if (!big_endian || buffer.size == offset) return {buffer, offset, dtype, shape, strides};
   for (std::int64_t& stride : strides) stride *= info(dtype).size();
-  return TensorView::converted(buffer.data + offset, dtype, shape, strides, {.swap_bytes = true},
-                               buffer.owner);
+  return converted_view(buffer.data + offset, dtype, shape, strides, {.swap_bytes = true}, buffer.owner);
 }
 
 std::uint64_t data_offset(std::string_view preamble) {

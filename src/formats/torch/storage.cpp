@@ -3,6 +3,7 @@
 #include <map>
 
 #include "formats/torch/arguments.hpp"
+#include "model/converted_view.hpp"
 #include "model/layout.hpp"
 #include "mstore/limits.hpp"
 
@@ -97,7 +98,7 @@ TensorView Storages::view(const StorageId& id, DType dtype, std::int64_t offset,
       (conversion.swap_bytes || conversion.conjugate || conversion.negate)) {
     for (std::size_t i = 0; i < shape.size(); ++i)
       strides[i] = shape[i] > 1 ? strides[i] * info(dtype).size() : 0;
-    tensor = TensorView::converted(tensor.data(), dtype, shape, strides, conversion, memory.owner);
+    tensor = converted_view(tensor.data(), dtype, shape, strides, conversion, memory.owner);
   }
   tensor.set_traits({.torch = true});
   return tensor;

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "formats/torch/pickle.hpp"
+#include "model/numbers.hpp"
 
 namespace mstore::torch {
 

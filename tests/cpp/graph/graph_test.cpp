@@ -52,7 +52,7 @@ TEST(Graph, NamesTheNodeInACycle) {
 TEST(Graph, LimitsTheNestingOfSubgraphs) {
   Graph graph = dense_with_cast();
   const auto nest = [&] { graph = Graph({{.op = "_foreach", .name = "loop", .subgraphs = {graph}}}, {{0}}); };
-  for (std::size_t i = 0; i < Graph::deepest_subgraph; ++i) nest();
+  for (std::size_t i = 0; i < limits::subgraph_depth; ++i) nest();
   EXPECT_EQ(Graph::from_json(graph.to_json()).nodes(), graph.nodes());
   EXPECT_THROW(nest(), UnsupportedError);
 }
