@@ -3,6 +3,7 @@ sources = files(
   'files.cpp',
   'mxnet.cpp',
   'plain.cpp',
+  'quantize.cpp',
   'sources.cpp',
   'store.cpp',
   'writer.cpp',

@@ -18,12 +18,6 @@ bool starts_with_magic(const os::File& file, std::string_view expected) {
   return !start.empty() && expected.starts_with(start);
 }
 
-bool is_store(const std::string& directory) {
-  const std::optional<os::Status> marker = os::status(directory + "/format");
-  return marker && marker->is_regular() &&
-         starts_with_magic(os::File::open(directory + "/format"), magic::store);
-}
-
 /// A folder's reader has attached the symbol file as bytes; the weights at its top take it as their graph.
 void adopt_symbol(const std::string& folder, const Inputs& inputs, Contents& contents) {
   for (const InputFile& input : inputs.files()) {
@@ -67,6 +61,12 @@ void require_sound(const Model& model, const Globs& select) {
   for (const Damage& damage : report.damaged) names.push_back(damage.tensor);
   const std::string place = model.version() ? " of " + quote(model.version()->ref()) : "";
   throw CorruptError(cat("cannot read ", quote_some(names), place, ": ", report.damaged[0].cause));
+}
+
+bool is_store(const std::string& directory) {
+  const std::optional<os::Status> marker = os::status(directory + "/format");
+  return marker && marker->is_regular() &&
+         starts_with_magic(os::File::open(directory + "/format"), magic::store);
 }
 
 std::vector<StorageData> storages_of(const Source& source) {

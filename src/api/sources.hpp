@@ -18,6 +18,8 @@ void save_foreign(const Value& tree, const std::filesystem::path& path, const At
 /// Throws `CorruptError`, naming the damaged tensors, unless `Model::verify` finds none.
 void require_sound(const Model& model, const Globs& select = {});
 
+bool is_store(const std::string& directory);
+
 std::vector<StorageData> storages_of(const Source& source);
 
 /// Gives `builder` its tree and finishes it. Returns every storage.

@@ -1,5 +1,6 @@
 """The mstore command."""
 
+import json
 import os
 import pty
 import re
@@ -13,8 +14,6 @@ import pytest
 import mstore
 
 ROOT = Path(__file__).resolve().parents[2]
-COMMANDS = ["inspect", "import", "derive", "export", "convert", "cp", "ls"]
-COMMANDS += ["log", "diff", "du", "verify", "tag", "untag", "rm", "prune", "gc"]
 
 
 @pytest.fixture
@@ -24,36 +23,6 @@ def model(store):
     tree |= {f"h.{i}.attn.weight": random.random((8, 8), np.float32) for i in range(12)} | {"head": tree["wte"]}
     store.save("base", {"wte": tree["wte"]})
     return store.save("gpt", tree, metadata={"note": "hello"}, files={"config.json": b"{}"}, tags=["best"])
-
-
-@pytest.mark.parametrize("command", COMMANDS)
-def test_help_shows_an_example(cli, command):
-    assert re.search(rf"Example:\s+mstore .*{command}", cli(command, "--help").stdout)
-
-
-def test_the_manual_page_knows_every_command_and_option(cli):
-    text = (ROOT / "tools/cli/mstore.1").read_text().replace("\\-", "-")
-    assert sorted(re.findall(r"^  ([a-z]+)  ", cli("--help").stdout, re.MULTILINE)) == sorted(COMMANDS)
-    for command in COMMANDS:
-        words = [command, *re.findall(r"--[a-z-]+", cli(command, "--help").stdout)]
-        assert [word for word in words if word not in text] == []
-
-
-def test_completion_offers_commands_options_and_names(model):
-    def complete(*words):
-        script = f'source "$0"; COMP_WORDS=("$@"); COMP_CWORD={len(words)}; _mstore; echo "${{COMPREPLY[*]}}"'
-        command = ["bash", "-c", script, ROOT / "tools/cli/mstore.bash", "mstore", *words]
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
-
-    assert (complete("ins"), complete("prune", "--k"), complete("log", "g")) == (["inspect"], ["--keep"], ["gpt"])
-
-
-@pytest.mark.parametrize(
-    "arguments", [[], ["frobnicate"], ["inspect"], ["prune", "m"], ["prune", "m", "--keep", "-1"], ["cp", "m"]]
-)
-def test_bad_usage_exits_with_2(cli, arguments):
-    done = cli(*arguments, status=2)
-    assert (done.stdout, bool(done.stderr)) == ("", True)
 
 
 def test_version(cli):
@@ -117,7 +86,9 @@ def test_control_characters_are_escaped(cli, store):
     for text in (cli("inspect", "m:v1").stdout, cli("diff", "m:v1", "m", status=1).stdout):
         assert r"a\x1b[2J\x0a\xc2\x9b" in text
         assert not set(text) & set("\x1b\x07\x9b")
-    assert cli("inspect", "m:v1", "--json")["tensors"][0]["name"] == "a\x1b[2J\n\x9b"
+    text = subprocess.check_output(["mstore", "inspect", "m:v1", "--json"], text=True)
+    assert not set(text) & set("\x1b\x07\x9b")
+    assert json.loads(text)["tensors"][0]["name"] == "a\x1b[2J\n\x9b"
 
 
 @pytest.mark.parametrize(("no_color", "coloured"), [("", True), ("1", False)])
@@ -137,6 +108,8 @@ def test_an_existing_path_wins_over_a_ref(cli, model, tmp_path, monkeypatch):
     assert "did you mean 'gpt'" in cli("inspect", "gtp", status=1).stderr
     file_id = mstore.save_file({}, "gpt")
     assert cli("inspect", "gpt", "--json")["id"] == file_id
+    assert "for the store's model, write 'gpt:v1'" in cli("verify", "gpt").stderr
+    assert cli("verify", "./gpt").stderr == ""
 
 
 def test_a_session_from_import_to_gc(cli, store, tmp_path):
@@ -178,14 +151,6 @@ def test_verify_exits_with_1_on_damage(cli, store, model):
     assert "damaged 'q' in gpt:v1" in cli("verify", status=1).stdout
     assert not cli("verify", store.path, "--json", status=1)["ok"]
     cli("verify", "base")
-
-
-def test_a_closed_pipe_is_quiet_and_a_full_disk_is_not(store):
-    store.save("m", [np.ones(1) for _ in range(20000)])
-    piped = subprocess.run("mstore inspect m --all | head -n 1", shell=True, capture_output=True, check=False)
-    assert (piped.stdout, piped.stderr) == (b"m:v1\n", b"")
-    full = subprocess.run("mstore ls > /dev/full", shell=True, capture_output=True, check=False)
-    assert (full.returncode, b"No space left" in full.stderr) == (1, True)
 
 
 def test_the_quickstart_runs(tmp_path, build_dir):

@@ -3,35 +3,17 @@
 #include <algorithm>
 
 #include "api/plain.hpp"
+#include "api/quantize.hpp"
 #include "api/sources.hpp"
 #include "base/text.hpp"
 #include "formats/input.hpp"
 #include "formats/mxnet/checkpoint.hpp"
 #include "mstore/files.hpp"
+#include "targets.hpp"
 #include "terminal.hpp"
 
 namespace mstore::cli {
 namespace {
-
-bool is_path(const std::string& target) {
-  std::error_code ignored;
-  return std::filesystem::exists(std::filesystem::symlink_status(target, ignored));
-}
-
-/// A target that is no path may still have been meant as one.
-template <typename Work>
-auto as_ref(const std::string& target, Work&& work) {
-  const auto explain = [&](const Error& error) {
-    return NotFoundError(cat("there is no file or folder ", quote(target), ", and ", error.what()));
-  };
-  try {
-    return work();
-  } catch (const NotFoundError& error) {
-    throw explain(error);
-  } catch (const ArgumentError& error) {
-    throw explain(error);
-  }
-}
 
 /// Prints `report` as JSON if that was asked for.
 template <typename Report>
@@ -46,50 +28,75 @@ CommitOptions commit_options(const Arguments& arguments) {
           *arguments.expect == "absent" ? Expect::absent() : arguments.store().resolve(*arguments.expect)};
 }
 
-std::pair<std::string, std::string> split_assignment(const std::string& text) {
+std::pair<std::string, std::string> split_assignment(const std::string& text, const std::string& form) {
   const std::size_t split = text.find('=');
-  if (split == std::string::npos) throw ArgumentError(cat(quote(text), " has no '='; write NAME=VALUE"));
+  if (split == std::string::npos) throw ArgumentError(cat(quote(text), " has no '='; write ", form));
   return {text.substr(0, split), text.substr(split + 1)};
 }
 
+std::string short_id(const Version& version) {
+  return version.id.substr(0, 12);
+}
+
 void print_commit(const Version& version) {
-  print(cat(styled(version.ref(), Style::bold), "  ", version.id.substr(0, 12), "  ",
-            size_text(version.bytes_added), " added"));
+  print(cat(styled(version.ref(), Style::bold), "  ", short_id(version), "  ", size_text(version.bytes_added),
+            " added"));
 }
 
 int report_commit(const Arguments& arguments, const Version& version) {
   if (!as_json(arguments, version)) print_commit(version);
-  return 0;
+  return fine;
 }
 
-int report_paths(const Arguments& arguments, const std::vector<std::filesystem::path>& written) {
-  const std::vector<std::string> paths(written.begin(), written.end());
-  if (as_json(arguments, paths)) return 0;
+int report_paths(const Arguments& arguments, const std::vector<std::string>& paths) {
+  if (as_json(arguments, paths)) return fine;
   for (const std::string& path : paths) print(printable(path));
-  return 0;
+  return fine;
 }
 
-bool writes_mxnet(const Arguments& arguments) {
-  const bool chosen =
-      arguments.format == "mxnet" || (arguments.format.empty() && mxnet::symbol_path_for(arguments.second));
-  if (!chosen && arguments.mxnet_options) throw ArgumentError("MXNet's options need --format mxnet");
-  return chosen;
+/// For `export` and `convert`. Returns every path written.
+std::vector<std::string> write_out(const Arguments& arguments, const Model& model) {
+  const std::string& out = arguments.second;
+  if (out == "-") throw ArgumentError("a model is not written to standard output; name a file or a folder");
+  if (!arguments.mxnet_options) {
+    const std::vector<std::filesystem::path> written = export_model(model, out, arguments.format);
+    return {written.begin(), written.end()};
+  }
+  if (arguments.format.empty() ? !mxnet::symbol_path_for(out) : arguments.format != "mxnet")
+    throw ArgumentError("MXNet's options need --format mxnet");
+  const auto [symbol, params] =
+      mxnet::export_model(model, out, mxnet::options_for(model, out, arguments.mxnet));
+  if (!symbol) return {params.string()};
+  return {symbol->string(), params.string()};
 }
 
-int export_mxnet(const Arguments& arguments, const Model& model) {
-  const std::string& prefix = arguments.second;
-  const mxnet::ExportedPaths paths =
-      mxnet::export_model(model, prefix, mxnet::options_for(model, prefix, arguments.mxnet));
-  std::vector<std::filesystem::path> written = {paths.params_path};
-  if (paths.symbol_path) written.insert(written.begin(), *paths.symbol_path);
-  return report_paths(arguments, written);
+int report_quantized(const Arguments& arguments, const QuantizeReport& report,
+                     const std::vector<std::string>& paths) {
+  if (arguments.json) {
+    Value fields = plain(report);
+    fields.as<Dict>().append("paths", plain(paths));
+    print_json(fields);
+    return fine;
+  }
+  Table table("llrrrr");
+  table.heading({"NAME", "SHAPE", "BEFORE", "AFTER", "MAX ERROR", "RELATIVE ERROR"});
+  for (const QuantizedMatrix& matrix : report.matrices) {
+    table.add({matrix.name, shape_text(matrix.shape), size_text(matrix.bytes_before),
+               size_text(matrix.bytes_after), number_text(matrix.max_error),
+               number_text(matrix.relative_error)});
+  }
+  if (!report.matrices.empty()) table.print();
+  print(cat("quantised ", counted(report.matrices.size(), "tensor"), "; the model's tensors went from ",
+            size_text(report.bytes_before), " to ", size_text(report.bytes_after), ", with a max error of ",
+            number_text(report.max_error)));
+  return report_paths(arguments, paths);
 }
 
 int report_removed(const Arguments& arguments, const std::vector<Version>& removed) {
-  if (as_json(arguments, removed)) return 0;
+  if (as_json(arguments, removed)) return fine;
   for (const Version& version : removed) print(cat("removed ", version.ref()));
-  print(removed.empty() ? "nothing to remove" : "run 'mstore gc' to free the bytes");
-  return 0;
+  complain(removed.empty() ? "nothing to remove" : "run 'mstore gc' to free the bytes");
+  return fine;
 }
 
 void add_changes(Table& table, const std::string& kind, const NameChanges& changes,
@@ -108,11 +115,23 @@ void add_changes(Table& table, const std::string& kind, const NameChanges& chang
   }
 }
 
-}  // namespace
-
-Model Arguments::open(const std::string& target) const {
-  return is_path(target) ? open_file(target) : as_ref(target, [&] { return store().open(target); });
+VerifyReport verify_file(const std::string& path) {
+  try {
+    const Model model = open_file(path);
+    if (model.format() != "mstore")
+      warn(cat(quote(path), " has no hashes, so a changed value would not show"));
+    return model.verify();
+  } catch (const CorruptError& error) {
+    return {.damaged = {{"", {}, error.what()}}};
+  }
 }
+
+VerifyReport verify_target(const Arguments& arguments, const std::string& target) {
+  if (!means_path(arguments, target)) return as_ref(target, [&] { return arguments.store().verify(target); });
+  return is_store(target) ? Store(target).verify() : verify_file(target);
+}
+
+}  // namespace
 
 int run_import(const Arguments& arguments) {
   return report_commit(arguments,
@@ -123,15 +142,15 @@ int run_import(const Arguments& arguments) {
 int run_derive(const Arguments& arguments) {
   Changes changes{.remove = arguments.deletions};
   if (arguments.tensors) {
-    const Model source = arguments.open(*arguments.tensors);
+    const Model source = open_target(arguments, *arguments.tensors);
     for (const std::string& name : source.names()) changes.tensors.append(name, source.get(name));
   }
   for (const std::string& assignment : arguments.metadata) {
-    const auto [key, value] = split_assignment(assignment);
+    const auto [key, value] = split_assignment(assignment, "--metadata KEY=TEXT");
     changes.attachments.metadata.set(key, value);
   }
   for (const std::string& assignment : arguments.files) {
-    const auto [name, path] = split_assignment(assignment);
+    const auto [name, path] = split_assignment(assignment, "--file NAME=PATH");
     changes.attachments.files[name] = Bytes(std::string(InputFile(os::File::open(path)).bytes()));
   }
   if (arguments.graph) changes.attachments.graph = Graph::load(*arguments.graph);
@@ -140,24 +159,26 @@ int run_derive(const Arguments& arguments) {
 }
 
 int run_export(const Arguments& arguments) {
-  if (writes_mxnet(arguments)) return export_mxnet(arguments, arguments.store().open(arguments.first));
-  return report_paths(arguments,
-                      arguments.store().export_model(arguments.first, arguments.second, arguments.format));
+  return report_paths(arguments, write_out(arguments, arguments.store().open(arguments.first)));
 }
 
 int run_convert(const Arguments& arguments) {
-  if (arguments.quantize) return run_quantize(arguments);
-  if (writes_mxnet(arguments))
-    return export_mxnet(arguments, open_path(arguments.first, Mode::readonly, arguments.select));
-  return report_paths(arguments,
-                      convert(arguments.first, arguments.second, arguments.format, arguments.select));
+  const Model model = open_path(arguments.first, Mode::readonly, arguments.select);
+  if (!arguments.quantize) return report_paths(arguments, write_out(arguments, model));
+  const auto [quantized, report] = quantize_model(model, arguments.first);
+  return report_quantized(arguments, report, write_out(arguments, quantized));
 }
 
 int run_cp(const Arguments& arguments) {
+  if (arguments.many.size() < 2)
+    throw ArgumentError("cp takes one or more refs, then the other store's directory");
   const std::vector<Ref> refs(arguments.many.begin(), arguments.many.end() - 1);
-  const std::vector<Version> copies = arguments.store().copy(refs, Store(arguments.many.back()));
-  if (!as_json(arguments, copies)) std::ranges::for_each(copies, print_commit);
-  return 0;
+  const Store other = other_store(arguments, arguments.many.back());
+  const std::vector<Version> copies = arguments.store().copy(refs, other);
+  if (as_json(arguments, copies)) return fine;
+  std::ranges::for_each(copies, print_commit);
+  print(cat("in the store ", quote(other.path().string())));
+  return fine;
 }
 
 int run_ls(const Arguments& arguments) {
@@ -177,7 +198,7 @@ int run_ls(const Arguments& arguments) {
     table.add({{name, Style::bold},
                count_text(log.size()),
                cat("v", log[0].number),
-               log[0].id.substr(0, 12),
+               short_id(log[0]),
                time_text(log[0].created),
                {join(tags, ", "), Style::cyan}});
     rows.items.push_back(plain(log[0]));
@@ -186,41 +207,37 @@ int run_ls(const Arguments& arguments) {
   if (arguments.json) {
     print_json(rows);
   } else if (rows.items.empty()) {
-    std::fprintf(stderr, "%s holds no models; add one with 'mstore import SOURCE NAME'\n",
-                 quote(store.path().string()).c_str());
+    complain(cat(quote(store.path().string()), " holds no models; add one with 'mstore import SOURCE NAME'"));
   } else {
     table.print();
   }
-  return 0;
+  return fine;
 }
 
 int run_log(const Arguments& arguments) {
   const std::vector<Version> log = arguments.store().log(arguments.first);
-  if (as_json(arguments, log)) return 0;
+  if (as_json(arguments, log)) return fine;
   Table table("lllrl");
   table.heading({"VERSION", "ID", "CREATED", "ADDED", "TAGS"});
   for (const Version& version : log) {
     table.add({{version.ref(), Style::bold},
-               version.id.substr(0, 12),
+               short_id(version),
                time_text(version.created),
                size_text(version.bytes_added),
                {join(version.tags, ", "), Style::cyan}});
   }
   table.print();
-  return 0;
+  return fine;
 }
 
 int run_diff(const Arguments& arguments) {
-  const DiffReport report =
-      diff(arguments.open(arguments.first), arguments.open(arguments.second), arguments.sizes);
-  // Order, ties and layout alone do not count: converting to another format may change them.
-  const bool same = report.tensors.empty() && report.values.empty() && report.metadata.empty() &&
-                    report.files.empty() && !report.graph_changed;
-  if (as_json(arguments, report)) return same ? 0 : 1;
-  if (same) {
+  const DiffReport report = diff(open_target(arguments, arguments.first),
+                                 open_target(arguments, arguments.second), arguments.sizes);
+  if (as_json(arguments, report)) return report.same() ? fine : failed;
+  if (report.same()) {
     print(report.identical ? "identical"
                            : "the same contents; only order, ties, layout or leaf kinds differ");
-    return 0;
+    return fine;
   }
   Table table("llll");
   add_changes(table, "tensor", report.tensors, report.sizes);
@@ -229,12 +246,12 @@ int run_diff(const Arguments& arguments) {
   add_changes(table, "file", report.files);
   if (report.graph_changed) table.add({{"~", Style::yellow}, "graph", "", ""});
   table.print();
-  return 1;
+  return failed;
 }
 
 int run_du(const Arguments& arguments) {
   const UsageReport usage = arguments.store().usage();
-  if (as_json(arguments, usage)) return 0;
+  if (as_json(arguments, usage)) return fine;
   Table table("lrrrr");
   table.heading({"NAME", "VERSIONS", "LOGICAL", "HELD ALONE", "REMOVAL FREES"});
   for (const NameUsage& name : usage.names) {
@@ -248,50 +265,34 @@ int run_du(const Arguments& arguments) {
   print(cat("\n", size_text(usage.logical_bytes), " logical, ", size_text(usage.stored_bytes), " stored",
             usage.dead_bytes > 0 ? cat(" (", size_text(usage.dead_bytes), " of it dead)") : "", ", ",
             size_text(usage.disk_bytes), " on disk"));
-  return 0;
+  return fine;
 }
 
 int run_verify(const Arguments& arguments) {
-  const std::string& target = arguments.first;
-  VerifyReport report;
-  std::string caveat;
-  if (target.empty()) {
-    report = arguments.store().verify();
-  } else if (!is_path(target)) {
-    report = as_ref(target, [&] { return arguments.store().verify(target); });
-  } else if (is_path(target + "/format") && is_path(target + "/refs")) {
-    report = Store(target).verify();
-  } else {
-    try {
-      const Model model = open_file(target);
-      report = model.verify();
-      if (model.format() != "mstore")
-        caveat = cat("; ", model.format(), " has no hashes, so a changed value would not show");
-    } catch (const CorruptError& error) {
-      report.damaged.push_back({"", {}, error.what()});
-    }
-  }
+  const VerifyReport report =
+      arguments.target ? verify_target(arguments, *arguments.target) : arguments.store().verify();
   if (!as_json(arguments, report)) {
     for (const Damage& damage : report.damaged) {
       print(cat(styled("damaged", Style::red), damage.tensor.empty() ? "" : " " + quote(damage.tensor),
-                damage.versions.empty() ? "" : " in ", join(damage.versions, ", "), ": ", damage.cause));
+                damage.versions.empty() ? "" : " in ", join(damage.versions, ", "), ": ",
+                printable(damage.cause)));
     }
     if (report.ok())
-      print(cat(styled("ok", Style::green), ": ", size_text(report.checked_bytes), " checked", caveat));
+      print(cat(styled("ok", Style::green), ": ", size_text(report.checked_bytes), " checked"));
   }
-  return report.ok() ? 0 : 1;
+  return report.ok() ? fine : failed;
 }
 
 int run_tag(const Arguments& arguments) {
   const Version version = arguments.store().tag(arguments.first, arguments.second);
   if (!as_json(arguments, version)) print(cat(version.name, ":", arguments.second, " is ", version.ref()));
-  return 0;
+  return fine;
 }
 
 int run_untag(const Arguments& arguments) {
   arguments.store().untag(arguments.first, arguments.second);
   if (arguments.json) print_json(Dict{{"name", arguments.first}, {"tag", arguments.second}});
-  return 0;
+  return fine;
 }
 
 int run_rm(const Arguments& arguments) {
@@ -303,18 +304,19 @@ int run_prune(const Arguments& arguments) {
 }
 
 int run_gc(const Arguments& arguments) {
-  const auto wait =
-      std::chrono::duration_cast<std::chrono::milliseconds>(std::chrono::duration<double>(arguments.wait));
-  const GcReport report = arguments.store().gc({arguments.dry_run, wait});
-  if (as_json(arguments, report)) return 0;
+  GcOptions options{.dry_run = arguments.dry_run};
+  if (arguments.wait_seconds) options.wait = std::chrono::seconds(*arguments.wait_seconds);
+  const GcReport report = arguments.store().gc(options);
+  if (as_json(arguments, report)) return fine;
   print(cat(arguments.dry_run ? "would free about " : "freed ", size_text(report.freed_bytes), " (",
             counted(report.removed_segments, "segment"), " removed, ", report.repacked_segments,
             " repacked)"));
   if (report.healed_chunks > 0)
     print(cat(arguments.dry_run ? "would heal " : "healed ", counted(report.healed_chunks, "damaged chunk")));
   if (report.dead_bytes > 0)
-    print(cat(size_text(report.dead_bytes), " of dead bytes stay, in segments that are mostly alive"));
-  return 0;
+    print(
+        cat(size_text(report.dead_bytes), " that no version uses stay, in segments that were not repacked"));
+  return fine;
 }
 
 }  // namespace mstore::cli

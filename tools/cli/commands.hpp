@@ -9,6 +9,11 @@
 
 namespace mstore::cli {
 
+/// Exit statuses.
+inline constexpr int fine = 0;
+inline constexpr int failed = 1;
+inline constexpr int bad_usage = 2;
+
 /// Everything that the command line can say; each command reads its own part.
 struct Arguments {
   std::optional<std::string> store_path;
@@ -18,19 +23,20 @@ struct Arguments {
   std::string first;
   std::string second;
   std::vector<std::string> many;
+  std::optional<std::string> target;
+  std::optional<std::string> name;
 
   std::vector<std::string> select;
   std::vector<std::string> tags;
   std::vector<std::string> filters;
   std::string format;
   std::optional<std::string> expect;
-  std::optional<std::string> name;
   std::optional<std::string> tensors;
   std::vector<std::string> deletions;
   std::vector<std::string> metadata;
   std::vector<std::string> files;
   std::size_t keep = 0;
-  double wait = 30;
+  std::optional<std::uint32_t> wait_seconds;
   bool all = false;
   bool stats = false;
   bool sizes = false;
@@ -43,17 +49,16 @@ struct Arguments {
   bool mxnet_options = false;
 
   Store store() const { return store_path ? Store(*store_path) : Store(); }
-  /// A file or a folder if there is one by this name, else a ref.
-  Model open(const std::string& target) const;
 };
 
-/// Each returns the exit status.
+/// Returns the exit status.
+using Run = int (*)(const Arguments&);
+
 int run_inspect(const Arguments& arguments);
 int run_import(const Arguments& arguments);
 int run_derive(const Arguments& arguments);
 int run_export(const Arguments& arguments);
 int run_convert(const Arguments& arguments);
-int run_quantize(const Arguments& arguments);
 int run_cp(const Arguments& arguments);
 int run_ls(const Arguments& arguments);
 int run_log(const Arguments& arguments);

@@ -12,6 +12,7 @@
 #include "model/layout.hpp"
 #include "model/names.hpp"
 #include "store/usage.hpp"
+#include "targets.hpp"
 #include "terminal.hpp"
 
 namespace mstore::cli {
@@ -49,7 +50,7 @@ class Inspection {
  public:
   explicit Inspection(const Arguments& arguments)
       : arguments_(arguments),
-        model_(arguments.open(arguments.first)),
+        model_(open_target(arguments, arguments.first)),
         all_(model_.infos()),
         sizes_(model_.sizes()) {
     if (model_.version())
@@ -62,7 +63,7 @@ class Inspection {
   }
 
   void print_as_json() const {
-    Dict report{{"format", model_.format()},           {"id", id() ? Value(model_.id()) : Value()},
+    Dict report{{"format", model_.format()},           {"id", has_id() ? Value(model_.id()) : Value()},
                 {"version", plain(model_.version())},  {"metadata", model_.metadata()},
                 {"files", plain(model_.file_names())}, {"parameters", parameters_}};
     Value sizes = plain(sizes_);
@@ -73,7 +74,7 @@ class Inspection {
     List tensors;
     for (const TensorInfo* tensor : shown_) {
       Dict& fields = tensors.items.emplace_back(plain(*tensor)).as<Dict>();
-      fields.append("shared", shared_part(*tensor));
+      fields.append("shared_fraction", shared_part(*tensor));
       if (arguments_.stats) fields.append("stats", plain(model_.stats(tensor->name)));
     }
     report.append("tensors", std::move(tensors));
@@ -91,7 +92,7 @@ class Inspection {
 
  private:
   /// A foreign file's id would take reading all of it.
-  bool id() const { return model_.format() == "mstore"; }
+  bool has_id() const { return model_.format() == "mstore"; }
   double shared_part(const TensorInfo& tensor) const {
     return sharing_.storages.empty() ? 0 : sharing_.storages[tensor.storage];
   }
@@ -147,7 +148,7 @@ class Inspection {
       if (!text.empty()) table.add({{"  " + label, Style::dim}, text});
     };
     row("format", model_.format());
-    if (id()) row("id", model_.id());
+    if (has_id()) row("id", model_.id());
     if (const std::optional<Version>& version = model_.version()) {
       row("created", time_text(version->created));
       row("tags", join(version->tags, ", "));
@@ -259,7 +260,7 @@ class Inspection {
 
 void print_dot(const Arguments& arguments) {
   if (arguments.json) throw ArgumentError("choose one of --dot and --json");
-  const std::optional<Graph> graph = arguments.open(arguments.first).graph();
+  const std::optional<Graph> graph = open_target(arguments, arguments.first).graph();
   if (!graph) throw NotFoundError(cat(quote(arguments.first), " has no graph to draw; leave out --dot"));
   std::fputs(graph->to_dot().c_str(), stdout);
 }
@@ -269,11 +270,11 @@ void print_dot(const Arguments& arguments) {
 int run_inspect(const Arguments& arguments) {
   if (arguments.dot) {
     print_dot(arguments);
-    return 0;
+    return fine;
   }
   const Inspection inspection(arguments);
   arguments.json ? inspection.print_as_json() : inspection.print_as_text();
-  return 0;
+  return fine;
 }
 
 }  // namespace mstore::cli

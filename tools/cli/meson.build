@@ -1,10 +1,11 @@
 command = executable(
   'mstore',
+  'command_line.cpp',
   'commands.cpp',
   'folding.cpp',
   'inspect.cpp',
   'main.cpp',
-  'quantize.cpp',
+  'targets.cpp',
   'terminal.cpp',
   dependencies: core_dep,
   install: true,

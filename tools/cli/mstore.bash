@@ -6,19 +6,21 @@ _mstore() {
   for ((i = 1; i < COMP_CWORD; i++)); do
     word=${COMP_WORDS[i]}
     if [[ $word == --store ]]; then
-      store=(--store "${COMP_WORDS[++i]/#\~/$HOME}")
+      # Bash splits --store=DIR into three words.
+      [[ ${COMP_WORDS[++i]} == = ]] && ((++i))
+      ((i >= COMP_CWORD)) && COMPREPLY=() && return
+      store=(--store "${COMP_WORDS[i]}")
     elif [[ -z $command && $word != -* ]]; then
       command=$word
     fi
   done
   COMPREPLY=()
-  [[ ${COMP_WORDS[COMP_CWORD - 1]} == --store ]] && return
   if [[ $current == -* ]]; then
-    candidates=$(mstore ${command:+"$command"} --help 2>/dev/null | grep -oE -- '--[a-z-]+' | sort -u)
+    candidates=$(mstore ${command:+"$command"} --help 2>/dev/null | sed -nE 's/^  (-.,)?(--[a-z-]+).*/\2/p')
   elif [[ -z $command ]]; then
     candidates=$(mstore --help | sed -nE 's/^  ([a-z]+)  .*/\1/p')
   elif [[ $command != import && $command != convert ]]; then
-    candidates=$(mstore "${store[@]}" ls --json 2>/dev/null | sed -nE 's/^ *"name": "(.*)",$/\1/p')
+    candidates=$(mstore "${store[@]}" ls --json 2>/dev/null | sed -nE 's/\\(.)/\1/g; s/^ *"name": "(.*)",$/\1/p')
   fi
   # Not compgen -W, which would expand a name such as $(command).
   while IFS= read -r word; do

@@ -1,5 +1,6 @@
 #include "terminal.hpp"
 
+#include <flatbuffers/util.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -39,6 +40,23 @@ std::string formatted(const char* format, int precision, double value) {
   return text.data();
 }
 
+/// JSON may leave DEL, the C1 controls and the marks that reorder text as they are, and a terminal acts on
+/// them.
+std::string inert(const std::string& json) {
+  std::string out;
+  for (const char* at = json.c_str(); *at != '\0';) {
+    const char* start = at;
+    const int code = flatbuffers::FromUTF8(&at);
+    const std::string_view letter(start, at);
+    if (code < 0x7f || printable(letter) == letter) {
+      out += letter;
+    } else {
+      out += "\\u" + flatbuffers::IntToStringHex(code, 4);
+    }
+  }
+  return out;
+}
+
 }  // namespace
 
 std::string styled(const std::string& text, Style style) {
@@ -59,7 +77,16 @@ void print(const std::string& line) {
 }
 
 void print_json(const Value& value) {
-  print(to_json(value, 2));
+  print(inert(to_json(value, 2)));
+}
+
+void complain(const std::string& message) {
+  clear_bar();
+  std::fprintf(stderr, "mstore: %s\n", printable(message).c_str());
+}
+
+void warn(const std::string& message) {
+  complain("warning: " + message);
 }
 
 std::string size_text(std::uint64_t bytes) {
@@ -125,16 +152,17 @@ void Table::print() const {
 
 Console::Console()
     : next_(std::chrono::steady_clock::now() + 200ms),
-      monitor_([this](const Progress& progress) { show(progress); },
-               [](const std::string& message) {
-                 clear_bar();
-                 std::fprintf(stderr, "mstore: warning: %s\n", message.c_str());
-               }) {
+      monitor_([this](const Progress& progress) { show(progress); }, warn) {
   struct sigaction action{};
   action.sa_handler = [](int signal) { caught_signal = signal; };
   // A second signal ends the process at once.
   action.sa_flags = static_cast<int>(SA_RESETHAND);
-  for (const int signal : {SIGINT, SIGTERM}) ::sigaction(signal, &action, nullptr);
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
+    struct sigaction inherited{};
+    ::sigaction(signal, nullptr, &inherited);
+    // One that is ignored, as under nohup, stays so.
+    if (inherited.sa_handler != SIG_IGN) ::sigaction(signal, &action, nullptr);
+  }
 }
 
 Console::~Console() {

@@ -15,8 +15,12 @@ enum class Style : std::uint8_t { plain, bold, dim, red, green, yellow, cyan };
 /// Colours text if standard output is a terminal and `NO_COLOR` is not set.
 std::string styled(const std::string& text, Style style);
 
+/// The caller escapes users' text, since the line may hold colours.
 void print(const std::string& line);
 void print_json(const Value& value);
+/// These write to standard error, and escape the message.
+void complain(const std::string& message);
+void warn(const std::string& message);
 
 /// "1.50 MiB".
 std::string size_text(std::uint64_t bytes);
@@ -50,7 +54,7 @@ class Table {
   std::vector<std::vector<Cell>> rows_;
 };
 
-/// Thrown out of a long call after SIGINT or SIGTERM, so that it cleans up.
+/// Thrown out of a long call after SIGINT, SIGTERM or SIGHUP, so that it cleans up.
 struct Interrupted {
   int signal;
 };

@@ -1,0 +1,149 @@
+"""The command's promises: its flags and JSON keys. Add to these tables; never remove or rename."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import mstore
+
+ROOT = Path(__file__).resolve().parents[2]
+PAGE = (ROOT / "docs/command.md").read_text()
+COMMON = {"-h", "--help", "--store", "--json"}
+OUTPUT = "--format --epoch --symbol-path --params-path --keep-amp-cast --deduplicate"
+COMMANDS = {
+    "inspect TARGET": "--filter --all --stats --dot",
+    "import SOURCE NAME": "--select --tag --expect",
+    "derive BASE [NAME]": "--tensors --delete --metadata --file --graph --tag --expect",
+    "export REF OUT": OUTPUT,
+    "convert IN OUT": f"{OUTPUT} --select --quantize",
+    "cp REF... OTHER_STORE": "",
+    "ls": "",
+    "log NAME": "",
+    "diff A B": "--sizes",
+    "du": "",
+    "verify [TARGET]": "",
+    "tag REF TAG": "",
+    "untag NAME TAG": "",
+    "rm REF": "--all",
+    "prune NAME --keep N": "--keep",
+    "gc": "-n --dry-run --wait",
+}
+NAMES = [synopsis.split()[0] for synopsis in COMMANDS]
+
+# PARENT.KEY is a key of the object PARENT, or of each object in that list.
+VERSION = "ref name number id tags created bytes_added"
+
+
+def under(parent, keys):
+    return " ".join([parent, *(f"{parent}.{key}" for key in keys.split())])
+
+
+CHANGES = "added removed changed"
+TENSOR = "name dtype shape strides nbytes storage offset tied_to compacted framework parameter requires_grad"
+JSON_KEYS = {
+    "import m.mstore new": VERSION,
+    "derive m": VERSION,
+    "tag m best": VERSION,
+    "log m": VERSION,
+    "cp m other": VERSION,
+    "rm m:v1": VERSION,
+    "prune m --keep 0": VERSION,
+    "ls": f"{VERSION} versions",
+    "untag m first": "name tag",
+    "convert m.mstore q.mstore --quantize": "paths bytes_before bytes_after max_error "
+    + under("quantized", "name shape bytes_before bytes_after max_error relative_error"),
+    "diff m:v1 m --sizes": " ".join(
+        [
+            f"{CHANGES} graph_changed identical",
+            *(under(part, CHANGES) for part in ("values", "metadata", "files")),
+            under("sizes", "name changed_elements elements max_abs relative"),
+        ]
+    ),
+    "du": "logical_bytes stored_bytes dead_bytes disk_bytes "
+    + under("names", "name versions logical_bytes exclusive_bytes freeable_bytes"),
+    "verify cut.mstore": "ok checked_bytes " + under("damaged", "tensor versions cause"),
+    "gc": "freed_bytes dead_bytes removed_segments repacked_segments healed_chunks",
+    "inspect m --stats": " ".join(
+        [
+            "format id metadata files parameters logical_bytes stored_bytes shared_bytes shared_with",
+            "saved_by_ties saved_by_views saved_by_equal_chunks saved_by_zeros",
+            under("version", VERSION),
+            under("graph", "nodes inputs outputs operators casts custom_operators"),
+            under("tensors", f"{TENSOR} shared_fraction"),
+            under("tensors.stats", "min max mean nans infinities histogram"),
+        ]
+    ),
+}
+
+
+def flags_in(text):
+    return set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", text))
+
+
+def table(heading):
+    """The cells of the rows under a heading of the page."""
+    section = PAGE.split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    return [row.split(" | ") for row in re.findall(r"^\| (`.*) \|$", section, re.MULTILINE)]
+
+
+def manual_entries():
+    source = (ROOT / "tools/cli/mstore.1").read_text().split(".SH COMMANDS\n")[1].split(".SH ")[0]
+    return re.findall(r"^\.TP\n(.*)", re.sub(r"\\f.", "", source).replace("\\-", "-"), re.MULTILINE)
+
+
+def complete(*words):
+    script = f'source "$0"; COMP_WORDS=("$@"); COMP_CWORD={len(words)}; _mstore; printf "%s\\n" "${{COMPREPLY[@]}}"'
+    command = ["bash", "-c", script, ROOT / "tools/cli/mstore.bash", "mstore", *map(str, words)]
+    return subprocess.check_output(command, text=True).strip().splitlines()
+
+
+def test_every_source_lists_the_same_commands(cli):
+    assert sorted(complete("")) == sorted(re.findall(r"^  ([a-z]+)  ", cli("--help").stdout, re.M)) == sorted(NAMES)
+    assert [row[0].strip("`") for row in table("Commands")] == list(COMMANDS)
+    assert [entry.split()[0] for entry in manual_entries()] == NAMES
+
+
+@pytest.mark.parametrize("synopsis", COMMANDS)
+def test_every_source_lists_the_same_flags(cli, synopsis):
+    name, flags = synopsis.split()[0], set(COMMANDS[synopsis].split())
+    text = cli(name, "--help").stdout
+    assert f"Usage: mstore {synopsis} [OPTIONS]" in text
+    assert re.search(rf"Example:\s+mstore .*{name}", text)
+    assert flags_in(" ".join(re.findall(r"^  (-\S+)", text, re.MULTILINE))) == flags | COMMON
+    assert set(complete(name, "--")) == {flag for flag in flags | COMMON if flag.startswith("--")}
+    assert flags_in(" ".join(row[0] for row in table("Options") if name in row[1].split(", "))) == flags
+    entry = manual_entries()[NAMES.index(name)]
+    assert entry.startswith(synopsis)
+    assert flags_in(entry) == flags
+
+
+def test_completion_offers_names_as_text(store, tmp_path):
+    for name in ("gpt", 'g "$(x)"'):
+        store.save(name, {})
+    mstore.Store(other := tmp_path / "other").save("bert", {})
+    assert complete("log", "g") == [r"g\ \"\$\(x\)\"", "gpt"]
+    assert complete("--store", other, "log", "") == complete("log", "--store", "=", other, "") == ["bert"]
+    assert complete("log", "--store", "") == complete("import", "g") == []
+
+
+def keys_of(value, prefix=""):
+    if isinstance(value, list):
+        return {key for item in value for key in keys_of(item, prefix)}
+    if isinstance(value, dict):
+        return {key for name, item in value.items() for key in (prefix + name, *keys_of(item, f"{prefix}{name}."))}
+    return set()
+
+
+@pytest.mark.parametrize("line", JSON_KEYS)
+def test_json_has_the_promised_keys_and_the_page_names_them(cli, store, tmp_path, monkeypatch, line):
+    monkeypatch.chdir(tmp_path)
+    mstore.save_file({"w": np.ones((2, 2))}, "m.mstore")
+    Path("cut.mstore").write_bytes(Path("m.mstore").read_bytes()[:-1])
+    store.import_model("m.mstore", "m", tags=["first"])
+    store.save("m", {"w": np.eye(2)}, graph=mstore.Graph([mstore.GraphNode("null", "w")], [(0, 0)]))
+    report = cli(*line.split(), "--json", status=int(line.startswith(("diff", "verify"))))
+    assert keys_of(report) == set(JSON_KEYS[line].split())
+    assert [key for key in keys_of(report) if f"`{key.split('.')[-1]}`" not in PAGE] == []

@@ -1,0 +1,144 @@
+"""What the command says and leaves behind when its user, or the system, gets something wrong."""
+
+import contextlib
+import os
+import resource
+import shlex
+import signal
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import mstore
+
+
+@pytest.fixture(autouse=True)
+def _a_model_and_a_file(store, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    mstore.save_file({"w": np.arange(4.0)}, "w.mstore")
+    store.import_model("w.mstore", "tuned", tags=["live"])
+
+
+def files():
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file() and path.name != "index.db"}
+
+
+@pytest.mark.parametrize(
+    "line, status, message",
+    [
+        ("", 2, "Commands:"),
+        ("insepct tuned", 2, "no command 'insepct'; did you mean 'inspect'?"),
+        ("list", 2, "did you mean 'ls'?"),
+        ("help import", 2, "did you mean '--help'?"),
+        ("--stor x ls", 2, "did you mean '--store'?"),
+        ("inspect tuned --fitler w", 2, "no option '--fitler'; did you mean '--filter'?"),
+        ("inspect tuned --fitler=w", 2, "no option '--fitler'; did you mean '--filter'?"),
+        ("import w.mstore", 2, "usage: mstore import SOURCE NAME"),
+        ("rm tuned:v1 tuned:v2", 2, "too many arguments: 'tuned:v2'"),
+        ("prune tuned 3", 2, "usage: mstore prune NAME --keep N"),
+        ("prune tuned --keep -1", 2, "--keep takes a whole number"),
+        ("prune tuned --keep ''", 2, "--keep"),
+        ("gc --wait 1m", 2, "--wait takes a whole number"),
+        ("derive tuned --file w.mstore", 2, "write --file NAME=PATH"),
+        ("convert w.mstore q.mstore --quantize --epoch 1", 2, "need --format mxnet"),
+        ("export tuned -", 2, "not written to standard output"),
+        ("cp tuned", 2, "then the other store's directory"),
+        ("cp tuned tuned", 2, "write './tuned'"),
+        ("cp tuned tuned:copy", 2, "use derive"),
+        ("inspect tunde", 1, "did you mean 'tuned'?"),
+        ("inspect tuned:liev", 1, "'live'"),
+        ("verify ''", 1, "no file or folder ''"),
+        ("import distilbert/distilgpt2 gpt", 1, "fetch a hub model first"),
+        ("inspect store", 1, "write --store 'store'"),
+        ("import new w.mstore", 1, "to read comes first"),
+        ("import tuned new", 1, "use derive"),
+        ("convert tuned out.npz", 1, "use export"),
+        ("export w.mstore out.npz", 1, "use convert"),
+        ("export out.npz tuned", 1, "the ref comes first"),
+        ("tag best tuned", 1, "the ref comes first"),
+        ("export tuned store", 1, "not an empty folder"),
+        ("--store . ls", 1, "is not a store"),
+        ("--store absent verify", 1, "there is no store"),
+        ("'\x1b[2J'", 2, r"no command '\x1b[2J'"),
+    ],
+)
+def test_a_mistake_is_named_and_changes_nothing(cli, line, status, message):
+    before = files()
+    done = cli(*shlex.split(line), status=status)
+    assert message in done.stderr
+    assert (done.stdout, files()) == ("", before)
+
+
+@pytest.mark.parametrize("name", ["du", "my modèle", "org/模型", "-x", "[a,b]", "$(x) *"])
+def test_any_name_and_path_is_taken_as_it_is(cli, store, name):
+    Path(folder := "a földer").mkdir()
+    cli("import", "--tag", "[c,d]", "--", "w.mstore", name)
+    assert store.resolve(name).tags == ("[c,d]",)
+    cli("export", "--", name, f"{folder}/ü.mstore")
+    cli("cp", "--", f"{name}:v1", f"{folder}/other")
+    assert mstore.Store(f"{folder}/other").resolve(name).id == mstore.open_file(f"{folder}/ü.mstore").id
+
+
+def test_numbers_with_leading_zeros_are_decimal(cli, store):
+    assert cli("export", "tuned", "net", "--format", "mxnet", "--epoch", "0010").stdout.endswith("net-0010.params\n")
+    for _ in range(10):
+        store.derive("tuned")
+    assert cli("prune", "tuned", "--keep", "010", "--json") == []
+
+
+def shell(line):
+    return subprocess.run(line, shell=True, capture_output=True, text=True, check=False)
+
+
+def test_a_closed_pipe_is_quiet(store):
+    store.save("m", [np.ones(1) for _ in range(20000)])
+    done = shell("mstore inspect m --all | head -n 1")
+    assert (done.stdout, done.stderr) == ("m:v1\n", "")
+
+
+@pytest.mark.parametrize("line", ["ls > /dev/full", "--help > /dev/full", "ls >&-"])
+def test_output_that_is_lost_is_a_failure(line):
+    done = shell(f"mstore {line}")
+    assert (done.returncode, "cannot write 'standard output'" in done.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("line", ["import big.mstore big", "convert big.mstore w.mstore"])
+def test_a_write_that_does_not_fit_loses_nothing(line):
+    mstore.save_file({"w": np.arange(1e6)}, "big.mstore")
+    before = files()
+    done = subprocess.run(
+        ["mstore", *line.split()],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20)),
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert (done.returncode, "File too large" in done.stderr) == (1, True)
+    assert files() == before
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("ignored", [False, True])
+def test_a_signal_stops_it_cleanly_unless_it_is_ignored(store, number, ignored):
+    # An open writer keeps gc waiting.
+    with store.writer("open") as writer:
+        writer.add("w", np.ones(1))
+        process = subprocess.Popen(
+            ["mstore", "gc", "--wait", "600"],
+            stdout=subprocess.DEVNULL,
+            preexec_fn=lambda: signal.signal(number, signal.SIG_IGN if ignored else signal.SIG_DFL),
+        )
+        while not has_open(process, "locks/"):
+            assert process.poll() is None
+        process.send_signal(number)
+        if not ignored:
+            process.wait()
+    assert process.wait() == (0 if ignored else -number)
+
+
+def has_open(process, part):
+    with contextlib.suppress(FileNotFoundError):
+        return any(part in os.readlink(link) for link in Path(f"/proc/{process.pid}/fd").iterdir())
+    return False

@@ -1,0 +1,270 @@
+#include "command_line.hpp"
+
+#include <CLI/CLI.hpp>
+#include <charconv>
+#include <map>
+
+#include "base/text.hpp"
+#include "terminal.hpp"
+
+namespace mstore::cli {
+namespace {
+
+class Help : public CLI::Formatter {
+ public:
+  Help() {
+    label("REQUIRED", "");
+    label("Positionals", "Arguments");
+  }
+  std::string make_usage(const CLI::App* app, std::string /*name*/) const override {
+    return cat("Usage: mstore ", synopses.at(app), "\n");
+  }
+
+  std::map<const CLI::App*, std::string> synopses;
+};
+
+/// Always decimal: CLI11 would take the epoch 0010 for 8.
+template <typename Count>
+CLI::Option* add_count(CLI::App& to, const std::string& flag, Count& count, const std::string& help) {
+  const auto read = [flag, &count](const std::string& text) {
+    std::uint32_t number = 0;
+    const auto [end, fault] = std::from_chars(text.data(), text.data() + text.size(), number);
+    if (fault != std::errc() || end != text.data() + text.size())
+      throw CLI::ValidationError(
+          cat(flag, " takes a whole number from 0 to ", UINT32_MAX, ", not ", quote(text)));
+    count = number;
+  };
+  return to.add_option_function<std::string>(flag, read, help)->type_name("N");
+}
+
+std::string unknown_option(const CLI::App& command, const std::string& word) {
+  std::vector<std::string> flags;
+  for (const CLI::Option* option : command.get_options()) {
+    for (const std::string& name : option->get_lnames()) flags.push_back("--" + name);
+  }
+  const std::string flag = word.substr(0, word.find('='));
+  return cat("there is no option ", quote(flag), suggestion(flag, flags));
+}
+
+std::string unknown_command(const CLI::App& app, const std::string& word) {
+  // What other tools call them.
+  static const std::map<std::string, std::string> habits = {
+      {"add", "import"},   {"copy", "cp"}, {"delete", "rm"}, {"help", "--help"},  {"history", "log"},
+      {"info", "inspect"}, {"list", "ls"}, {"remove", "rm"}, {"show", "inspect"}, {"version", "--version"}};
+  std::vector<std::string> names;
+  for (const CLI::App* command : app.get_subcommands(nullptr)) names.push_back(command->get_name());
+  const auto habit = habits.find(word);
+  return cat(
+      "there is no command ", quote(word),
+      habit != habits.end() ? cat("; did you mean ", quote(habit->second), "?") : suggestion(word, names));
+}
+
+class Grammar {
+ public:
+  Grammar() {
+    app.name("mstore");
+    app.formatter(help_);
+    help_->synopses[&app] = "[--store DIR] COMMAND [--json]";
+    app.set_version_flag("--version", "mstore " MSTORE_VERSION);
+    app.require_subcommand(0, 1);
+    app.footer(
+        "A REF is NAME (its newest version), NAME:TAG, NAME:vN or NAME@ID.\n"
+        "A TARGET is a file, a folder or a REF; an existing path wins.\n"
+        "Exit status: 0 fine; 1 failed, damaged or different; 2 usage.\n\n"
+        "Example:\n  mstore import model.safetensors gpt2\n  mstore inspect gpt2");
+    add_common(app);
+    add_reading();
+    add_transfers();
+    add_upkeep();
+  }
+
+  CLI::App app{"A memory-mapped, zero-copy model store."};
+  Invocation invocation;
+  Arguments& arguments = invocation.arguments;
+
+  /// What is wrong, then how the command is used. An unknown word comes first: it often causes the rest.
+  std::vector<std::string> explain(const CLI::ParseError& error) const {
+    const std::vector<CLI::App*> chosen = app.get_subcommands();
+    const bool at_top = chosen.empty() || !app.remaining().empty();
+    const CLI::App& meant = at_top ? app : *chosen[0];
+    std::vector<std::string> extra = meant.remaining();
+    std::erase(extra, "--");
+    const std::string cause = extra.empty()               ? error.what()
+                              : extra[0].starts_with('-') ? unknown_option(meant, extra[0])
+                              : at_top                    ? unknown_command(app, extra[0])
+                                                          : cat("too many arguments: ", quote_some(extra));
+    return {cause, cat("usage: mstore ", help_->synopses.at(&meant), "; --help says more")};
+  }
+
+ private:
+  std::shared_ptr<Help> help_ = std::make_shared<Help>();
+
+  void add_common(CLI::App& to) {
+    to.add_option("--store", arguments.store_path,
+                  "The store; by default $MSTORE_DIR, else ~/.local/share/mstore")
+        ->type_name("DIR");
+    to.add_flag("--json", arguments.json, "Print the result as JSON");
+  }
+
+  struct Positional {
+    const char* name;
+    const char* help;
+  };
+
+  /// `synopsis` starts with the command's name.
+  CLI::App& command(const std::string& synopsis, Run run, const std::string& summary,
+                    const std::string& example, const std::vector<Positional>& positionals = {}) {
+    const std::string name = synopsis.substr(0, synopsis.find(' '));
+    CLI::App& added = *app.add_subcommand(name, summary)->group("Commands");
+    help_->synopses[&added] = synopsis + " [OPTIONS]";
+    added.footer("Example:\n  mstore " + example);
+    added.callback([this, name, run] {
+      invocation.command = name;
+      invocation.run = run;
+    });
+    for (std::size_t i = 0; i < positionals.size(); ++i) {
+      added.add_option(positionals[i].name, i == 0 ? arguments.first : arguments.second, positionals[i].help)
+          ->required()
+          ->type_name("");
+    }
+    add_common(added);
+    return added;
+  }
+
+  static void repeatable(CLI::App& to, const std::string& flag, std::vector<std::string>& values,
+                         const std::string& type, const std::string& help) {
+    to.add_option(flag, values, help + "; may be repeated")->allow_extra_args(false)->type_name(type);
+  }
+
+  void add_commit_options(CLI::App& to) {
+    repeatable(to, "--tag", arguments.tags, "TAG", "Tag the new version");
+    to.add_option("--expect", arguments.expect,
+                  "Fail unless this ref is the newest version; 'absent' for none")
+        ->type_name("REF");
+  }
+
+  void add_format(CLI::App& to) {
+    to.add_option("--format", arguments.format, "By default, what the name of OUT suggests")
+        ->type_name("FORMAT");
+    const auto for_mxnet = [&](CLI::Option* option) {
+      return option->group("With --format mxnet, where OUT is a prefix")->each([this](const std::string&) {
+        arguments.mxnet_options = true;
+      });
+    };
+    mxnet::ExportOptions& options = arguments.mxnet;
+    for_mxnet(add_count(to, "--epoch", options.epoch, "For the name OUT-0000.params"));
+    const auto add_path = [&](const std::string& flag, std::optional<std::filesystem::path>& path,
+                              const char* help) {
+      for_mxnet(to.add_option_function<std::string>(
+                    flag, [&path](const std::string& text) { path = text; }, help))
+          ->type_name("FILE");
+    };
+    add_path("--symbol-path", options.symbol_path, "In place of OUT-symbol.json");
+    add_path("--params-path", options.params_path, "In place of OUT-0000.params");
+    for_mxnet(to.add_flag_callback(
+        "--keep-amp-cast", [&options] { options.remove_amp_cast = false; },
+        "Keep the casts of mixed precision"));
+    for_mxnet(
+        to.add_flag("--deduplicate", options.deduplicate, "Write a tied tensor once, under its last name"));
+  }
+
+  void add_reading() {
+    CLI::App& inspect =
+        command("inspect TARGET", run_inspect, "Show what a model holds",
+                "inspect model.safetensors --filter attn --stats", {{"TARGET", "A file, a folder or a ref"}});
+    repeatable(inspect, "--filter", arguments.filters, "TEXT",
+               "Only tensors whose names hold this text or match this glob");
+    inspect.add_flag("--all", arguments.all, "One row for each tensor, with nothing folded or left out");
+    inspect.add_flag("--stats", arguments.stats, "Read the values: min, max, mean, NaN, Inf and a histogram");
+    inspect.add_flag("--dot", arguments.dot, "Print the graph for Graphviz instead");
+
+    command("ls", run_ls, "List the store's models", "--store /data/models ls");
+    command("log NAME", run_log, "List a model's versions, newest first", "log gpt2",
+            {{"NAME", "A model's name"}});
+    command("diff A B", run_diff, "Show what differs between two models", "diff gpt2:v1 gpt2:best --sizes",
+            {{"A", "A file, a folder or a ref"}, {"B", "Another"}})
+        .add_flag("--sizes", arguments.sizes, "Read the changed tensors, and say how far each has moved");
+    command("du", run_du, "Show what each name takes on disk", "du --json");
+    command("verify [TARGET]", run_verify, "Check every byte against its hash", "verify gpt2:best")
+        .add_option("TARGET", arguments.target,
+                    "A file, a folder, a ref or a store; by default, the whole store")
+        ->type_name("");
+  }
+
+  void add_transfers() {
+    CLI::App& import =
+        command("import SOURCE NAME", run_import, "Add a file or a folder to the store",
+                "import downloads/gpt2 gpt2 --tag base",
+                {{"SOURCE", "A file, a shard index or a folder"}, {"NAME", "The name to commit it under"}});
+    repeatable(import, "--select", arguments.select, "GLOB", "Only these files of a folder");
+    add_commit_options(import);
+
+    CLI::App& derive =
+        command("derive BASE [NAME]", run_derive, "Commit a version with a few changes",
+                "derive gpt2 gpt2-tuned --tensors head.safetensors --metadata step=500", {{"BASE", "A ref"}});
+    derive.add_option("NAME", arguments.name, "By default, the base's name")->type_name("");
+    derive.add_option("--tensors", arguments.tensors, "Replace or add the tensors of this file or ref")
+        ->type_name("TARGET");
+    repeatable(derive, "--delete", arguments.deletions, "NAME", "Leave out a tensor or a subtree");
+    repeatable(derive, "--metadata", arguments.metadata, "KEY=TEXT", "Set a metadata string");
+    repeatable(derive, "--file", arguments.files, "NAME=PATH", "Attach a file");
+    derive.add_option("--graph", arguments.graph, "Set the graph from MXNet's symbol JSON")
+        ->type_name("FILE");
+    add_commit_options(derive);
+
+    add_format(
+        command("export REF OUT", run_export, "Write a version as a file or a folder",
+                "export gpt2:best gpt2.safetensors",
+                {{"REF", "The version"}, {"OUT", "A file, which is replaced, or a new or empty folder"}}));
+    CLI::App& convert = command("convert IN OUT", run_convert, "Write a file or a folder in another format",
+                                "convert model.safetensors model.mstore",
+                                {{"IN", "A file, a shard index or a folder"},
+                                 {"OUT", "A file, which is replaced, or a new or empty folder"}});
+    add_format(convert);
+    convert.add_flag("--quantize", arguments.quantize,
+                     "Store matrices as per-row int8, and report size and error");
+    repeatable(convert, "--select", arguments.select, "GLOB", "Only these files of a folder");
+
+    command("cp REF... OTHER_STORE", run_cp, "Copy versions to another store, sending only what it lacks",
+            "cp gpt2:best bert /mnt/backup/models")
+        .add_option("REF", arguments.many, "One or more refs, then the other store's directory")
+        ->required()
+        ->type_name("");
+  }
+
+  void add_upkeep() {
+    command("tag REF TAG", run_tag, "Name a version, or move a tag", "tag gpt2:v7 best",
+            {{"REF", "The version"}, {"TAG", "The tag"}});
+    command("untag NAME TAG", run_untag, "Remove a tag", "untag gpt2 best",
+            {{"NAME", "A model's name"}, {"TAG", "The tag"}});
+    command("rm REF", run_rm, "Remove a version; gc frees its bytes", "rm gpt2:v3",
+            {{"REF", "The version, or with --all a name"}})
+        .add_flag("--all", arguments.all, "Remove every version of the name");
+    CLI::App& prune = command("prune NAME --keep N", run_prune, "Remove old, untagged versions",
+                              "prune gpt2 --keep 3", {{"NAME", "A model's name"}});
+    add_count(prune, "--keep", arguments.keep, "How many of the newest versions to keep")->required();
+    CLI::App& gc = command("gc", run_gc, "Free the bytes that no version uses", "gc -n");
+    gc.add_flag("-n,--dry-run", arguments.dry_run, "Only say what it would free");
+    add_count(gc, "--wait", arguments.wait_seconds, "How long to wait for other writers; 30 by default")
+        ->type_name("SECONDS");
+  }
+};
+
+}  // namespace
+
+std::variant<Invocation, int> parse_command_line(int argc, char** argv) {
+  Grammar grammar;
+  try {
+    grammar.app.parse(argc, argv);
+  } catch (const CLI::Success& help) {
+    return grammar.app.exit(help);
+  } catch (const CLI::ParseError& error) {
+    for (const std::string& line : grammar.explain(error)) complain(line);
+    return bad_usage;
+  }
+  if (grammar.invocation.run != nullptr) return grammar.invocation;
+  std::fputs(grammar.app.help().c_str(), stderr);
+  return bad_usage;
+}
+
+}  // namespace mstore::cli
