@@ -60,7 +60,7 @@ def files():
         ("tag best tuned", 1, "the ref comes first"),
         ("export tuned store", 1, "not an empty folder"),
         ("--store . ls", 1, "is not a store"),
-        ("--store absent verify", 1, "there is no store"),
+        *((f"--store absent {command}", 1, "there is no store") for command in ("verify", "gc", "du", "ls")),
         ("'\x1b[2J'", 2, r"no command '\x1b[2J'"),
     ],
 )

@@ -128,7 +128,7 @@ VerifyReport verify_file(const std::string& path) {
 
 VerifyReport verify_target(const Arguments& arguments, const std::string& target) {
   if (!means_path(arguments, target)) return as_ref(target, [&] { return arguments.store().verify(target); });
-  return is_store(target) ? Store(target).verify() : verify_file(target);
+  return is_store(os::absolute(target)) ? Store(target).verify() : verify_file(target);
 }
 
 }  // namespace
@@ -182,7 +182,7 @@ int run_cp(const Arguments& arguments) {
 }
 
 int run_ls(const Arguments& arguments) {
-  const Store store = arguments.store();
+  const Store store = arguments.store_path ? existing_store(arguments) : arguments.store();
   List rows;
   Table table("lrrlll");
   table.heading({"NAME", "VERSIONS", "NEWEST", "ID", "CREATED", "TAGS"});
@@ -250,7 +250,7 @@ int run_diff(const Arguments& arguments) {
 }
 
 int run_du(const Arguments& arguments) {
-  const UsageReport usage = arguments.store().usage();
+  const UsageReport usage = existing_store(arguments).usage();
   if (as_json(arguments, usage)) return fine;
   Table table("lrrrr");
   table.heading({"NAME", "VERSIONS", "LOGICAL", "HELD ALONE", "REMOVAL FREES"});
@@ -306,7 +306,7 @@ int run_prune(const Arguments& arguments) {
 int run_gc(const Arguments& arguments) {
   GcOptions options{.dry_run = arguments.dry_run};
   if (arguments.wait_seconds) options.wait = std::chrono::seconds(*arguments.wait_seconds);
-  const GcReport report = arguments.store().gc(options);
+  const GcReport report = existing_store(arguments).gc(options);
   if (as_json(arguments, report)) return fine;
   print(cat(arguments.dry_run ? "would free about " : "freed ", size_text(report.freed_bytes), " (",
             counted(report.removed_segments, "segment"), " removed, ", report.repacked_segments,

@@ -4,6 +4,7 @@
 
 #include "api/sources.hpp"
 #include "mstore/files.hpp"
+#include "os/file.hpp"
 #include "terminal.hpp"
 
 namespace mstore::cli {
@@ -11,8 +12,9 @@ namespace {
 
 /// One that may not be examined counts, so that opening it reports why.
 bool is_path(const std::string& word) {
+  if (word.empty()) return false;
   std::error_code fault;
-  return std::filesystem::exists(std::filesystem::symlink_status(word, fault)) ||
+  return std::filesystem::exists(std::filesystem::symlink_status(os::absolute(word), fault)) ||
          fault == std::errc::permission_denied;
 }
 
@@ -27,7 +29,7 @@ std::optional<Version> version_named(const Arguments& arguments, const std::stri
 
 bool names_store(const std::string& word) {
   try {
-    return is_store(word);
+    return is_store(os::absolute(word));
   } catch (const Error&) {
     return false;
   }
@@ -52,6 +54,14 @@ bool means_path(const Arguments& arguments, const std::string& target) {
 Model open_target(const Arguments& arguments, const std::string& target) {
   if (means_path(arguments, target)) return open_file(target);
   return as_ref(target, [&] { return arguments.store().open(target); });
+}
+
+Store existing_store(const Arguments& arguments) {
+  Store store = arguments.store();
+  if (!is_path(store.path()))
+    throw NotFoundError(
+        cat("there is no store at ", quote(store.path().string()), "; the first import creates one"));
+  return store;
 }
 
 Store other_store(const Arguments& arguments, const std::string& word) {

@@ -29,6 +29,9 @@ auto as_ref(const std::string& target, Work&& work) {
 
 Model open_target(const Arguments& arguments, const std::string& target);
 
+/// For the calls that take a missing store for an empty one, which would hide a mistyped path.
+Store existing_store(const Arguments& arguments);
+
 /// The destination of `cp`. It refuses to make a new store out of a ref or a remote address.
 Store other_store(const Arguments& arguments, const std::string& word);
 
