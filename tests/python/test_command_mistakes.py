@@ -104,6 +104,15 @@ def test_output_that_is_lost_is_a_failure(line):
     assert (done.returncode, "cannot write 'standard output'" in done.stderr) == (1, True)
 
 
+@pytest.mark.parametrize("line", ["inspect shut/w.mstore", "export tuned shut/out.npz", "--store shut/store ls"])
+def test_no_permission_is_not_reported_as_absence(line):
+    Path("shut").mkdir(mode=0)
+    as_anyone = "setpriv --bounding-set=-dac_override,-dac_read_search" if os.geteuid() == 0 else ""
+    done = shell(f"{as_anyone} mstore {line}")
+    Path("shut").rmdir()
+    assert (done.returncode, "Permission denied" in done.stderr) == (1, True), done.stderr
+
+
 @pytest.mark.parametrize("line", ["import big.mstore big", "convert big.mstore w.mstore"])
 def test_a_write_that_does_not_fit_loses_nothing(line):
     mstore.save_file({"w": np.arange(1e6)}, "big.mstore")

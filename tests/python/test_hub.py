@@ -1,5 +1,6 @@
 """Real models from the Hugging Face hub."""
 
+import re
 import runpy
 import shutil
 from pathlib import Path
@@ -85,3 +86,5 @@ def test_ten_fine_tunes_cost_one_model_and_what_changed(tmp_path):
     one, changed, stored, as_files = runpy.run_path(str(EXAMPLES / "finetune_last_layer.py"))["run"](tmp_path)
     assert one + 0.95 * changed < stored < 1.05 * one + changed
     assert as_files > 9.9 * one
+    shown = re.findall(r"\| (\d+) MB \|", (EXAMPLES.parent / "README.md").read_text())
+    assert list(map(int, shown)) == pytest.approx([as_files / 1e6, stored / 1e6], abs=1)
