@@ -1,29 +1,24 @@
-swig = find_program('swig', required: get_option('python') or get_option('perl').enabled())
-if swig.found()
-  swig_includes = include_directories('swig')
-  facade = static_library(
-    'facade',
-    'swig/facade.cpp',
-    'swig/graph_facade.cpp',
-    'swig/packed_graph.cpp',
-    'swig/transform_facade.cpp',
-    dependencies: core_dep,
-    gnu_symbol_visibility: 'inlineshidden',
-    pic: true,
-    build_by_default: false,
-  )
-  facade_dep = declare_dependency(link_with: facade, dependencies: core_dep, include_directories: swig_includes)
-  swig_command = [swig, '-c++', '-Werror', '-DSWIGWORDSIZE64', '-I' + meson.current_source_dir() / 'swig']
-  swig_interface = files('swig/mstore.i')
-  # SWIG's output is not ours to keep free of warnings.
-  generated_code_args = ['-w']
+swig_includes = include_directories('swig')
+facade = static_library(
+  'facade',
+  'swig/facade.cpp',
+  'swig/graph_facade.cpp',
+  'swig/packed_graph.cpp',
+  'swig/transform_facade.cpp',
+  dependencies: core_dep,
+  gnu_symbol_visibility: 'inlineshidden',
+  pic: true,
+  build_by_default: false,
+)
+facade_dep = declare_dependency(link_with: facade, dependencies: core_dep, include_directories: swig_includes)
+swig_command = [swig, '-c++', '-Werror', '-DSWIGWORDSIZE64', '-I' + meson.current_source_dir() / 'swig']
+swig_interface = files('swig/mstore.i')
+# SWIG's output is not ours to keep free of warnings.
+generated_code_args = ['-w']
 
-  if get_option('python')
-    subdir('python')
-  endif
-  # A project that embeds the library gets the Perl module only by asking for it.
-  perl_wanted = get_option('perl').disable_auto_if(meson.is_subproject())
-  if perl_wanted.allowed() and not wheel
-    subdir('perl')
-  endif
+if get_option('python')
+  subdir('python')
+endif
+if with_perl
+  subdir('perl')
 endif

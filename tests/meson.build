@@ -1,4 +1,3 @@
-gtest = [dependency('gtest', main: true), dependency('gmock')]
 subdir('cpp')
 subdir('cpp/graph')
 subdir('cpp/transform')

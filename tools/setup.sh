@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Sourced by quickstart, check and bench: installs what is missing, and builds under build/.
+# Sourced by the scripts in this folder: installs what is missing, and builds under build/.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/build/venv
@@ -24,31 +24,34 @@ quietly() {
   }
 }
 
+apt_install() {
+  local as_root=()
+  ((EUID == 0)) || as_root=(sudo)
+  quietly "${as_root[@]}" apt-get update &&
+    quietly "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends "$@"
+}
+
 # Takes files that list Debian packages.
 install_debian() {
-  local package missing=() as_root=()
+  local package missing=()
   while read -r package; do
     [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
   done < <(grep -hv -e '^#' -e '^$' "$@")
   ((${#missing[@]} > 0)) || return 0
-  say "installing ${missing[*]}"
-  if ((EUID != 0)); then
-    as_root=(sudo)
-    command -v sudo >/dev/null || {
-      echo "as root, run: apt-get install ${missing[*]}" >&2
-      return 1
-    }
+  if ((EUID == 0)) || command -v sudo >/dev/null; then
+    say "installing ${missing[*]}"
+    apt_install "${missing[@]}" && return
   fi
-  quietly "${as_root[@]}" apt-get update &&
-    quietly "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends "${missing[@]}"
+  echo "packages are missing; as root, run: apt-get install ${missing[*]}" >&2
+  return 1
 }
 
-# Takes a virtual environment's folder, then requirements files.
+# Takes a virtual environment's folder, then requirements files. $PYTHON makes the environment, if that is set.
 install_python() {
   local folder=$1 file arguments=()
   shift
   for file; do arguments+=(-r "$file"); done
-  [[ -x $folder/bin/pip ]] || python3 -m venv "$folder" || return
+  [[ -x $folder/bin/pip ]] || "${PYTHON:-python3}" -m venv "$folder" || return
   quietly "$folder/bin/pip" install --no-compile "${arguments[@]}"
 }
 

@@ -1,24 +1,9 @@
-perl = find_program('perl', required: perl_wanted)
 perl_query = '''
   use v5.36; use Config; use PDL::Core::Dev;
   my $pdl = PDL::Core::Dev::PDL_INCLUDE() =~ s/^"?-I"?|"$//gr;
-  -f "$pdl/pdlcore.h" && -f "$Config{archlibexp}/CORE/perl.h" or exit 1;
   say for "$Config{archlibexp}/CORE", $pdl, $Config{installsitearch}, $Config{ccflags};
 '''
-perl_facts = []
-if perl.found()
-  perl_answer = run_command(perl, '-e', perl_query, check: false)
-  perl_facts = perl_answer.returncode() == 0 ? perl_answer.stdout().split('\n') : []
-endif
-perl_wanted = perl_wanted.require(
-  perl_facts.length() > 0,
-  error_message: 'the Perl module needs Perl 5.36 or later, with PDL; run: sudo apt-get install libperl-dev pdl',
-)
-# PDL's headers compile only as C.
-if not perl_wanted.allowed() or not add_languages('c', native: false, required: perl_wanted)
-  message('Not building the Perl module, which needs Perl 5.36 or later, PDL and a C compiler')
-  subdir_done()
-endif
+perl_facts = run_command(perl, '-e', perl_query, check: true).stdout().split('\n')
 
 perl_dir = get_option('perl_dir')
 if perl_dir == ''

@@ -1,5 +1,6 @@
-python = import('python').find_installation(pure: false)
-numpy_include = run_command(python, '-c', 'import numpy; print(numpy.get_include())', check: true).stdout().strip()
+numpy_query = run_command(python, '-c', 'import numpy; print(numpy.get_include())', check: false)
+assert(numpy_query.returncode() == 0, 'NumPy is missing; run: @0@ -m pip install numpy'.format(python.full_path()))
+numpy_include = numpy_query.stdout().strip()
 python_deps = [
   facade_dep,
   python.dependency().as_system(),
