@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import sys
 from pathlib import Path
 
 import mxnet as mx
@@ -55,8 +56,8 @@ def rewritten(path, **options):
     return export(store.open("m"), "ours", **options)
 
 
-def test_the_binding_runs_on_numpy_1():
-    assert np.__version__.startswith("1.23")
+def test_the_binding_runs_on_the_oldest_numpy():
+    assert np.__version__.startswith("1.23." if sys.version_info < (3, 12) else "2.1.")
     weight = np.arange(12.0).reshape(3, 4)
     mstore.save_file({"a": weight, "b": weight, "t": weight.T, "s": np.float32(2)}, "m.mstore")
     tree = mstore.load_file("m.mstore")
