@@ -11,7 +11,11 @@ command = executable(
   install: true,
 )
 
-if not wheel
+# A wheel's data directory is the environment's prefix, and it has none for manuals.
+share = wheel ? get_option('datadir') / 'share' : get_option('datadir')
+install_data('mstore.bash', rename: 'mstore', install_dir: share / 'bash-completion/completions')
+if wheel
+  install_data('mstore.1', install_dir: share / 'man/man1')
+else
   install_man('mstore.1')
-  install_data('mstore.bash', rename: 'mstore', install_dir: get_option('datadir') / 'bash-completion/completions')
 endif
