@@ -27,6 +27,7 @@ PROJECT_COMMANDS = [
     "tools/check",
     "tools/bench",
     "tools/fuzz",
+    "tools/dist",
     "pytest",
     "apt-get",
     "python3 -m venv",
