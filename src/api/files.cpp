@@ -13,37 +13,42 @@
 namespace mstore {
 namespace {
 
-[[noreturn]] void refuse_format(const std::string& cause) {
+std::vector<std::string> written_formats() {
   std::vector<std::string> names = {"mstore", "folder"};
   for (const Format& format : formats()) {
     if (format.write != nullptr) names.emplace_back(format.name);
   }
-  throw UnsupportedError(cat(cause, "; give one of these as the format: ", join(names, ", ")));
+  return names;
+}
+
+std::string format_advice() {
+  return cat("; give one of these as the format: ", join(written_formats(), ", "));
+}
+
+bool names_folder(const std::filesystem::path& destination) {
+  return !destination.has_filename() || os::status(destination).value_or(os::Status()).is_directory();
 }
 
 std::string implied_format(const std::filesystem::path& destination) {
-  if (!destination.has_filename() || os::status(destination).value_or(os::Status()).is_directory())
-    return "folder";
+  if (names_folder(destination)) return "folder";
   const std::string extension = destination.extension();
   if (extension == ".mstore") return "mstore";
-  for (const Format& format : formats()) {
-    if (std::ranges::count(format.extensions, extension) > 0) return std::string(format.name);
-  }
+  if (const Format* format = format_for_extension(extension)) return std::string(format->name);
   // "llama-3.2-1b" is a folder's name, and "model.xyz" is not.
   if (extension.size() < 2 || std::isalpha(static_cast<unsigned char>(extension[1])) == 0) return "folder";
-  refuse_format(cat("mstore writes no format that ", quote(destination.string()), " suggests"));
+  std::vector<std::string> extensions = {".mstore"};
+  for (const Format& format : formats()) {
+    if (format.write != nullptr) extensions.emplace_back(format.extensions.front());
+  }
+  throw UnsupportedError(cat("mstore writes no format that ", quote(destination.string()), " suggests",
+                             format_advice(), suggestion(extension, extensions)));
 }
 
-/// Gluon's and torch's users keep their habitual names, as `.params` and `.pt`, for any checkpoint.
 void refuse_foreign_name(const std::filesystem::path& path) {
-  const std::string extension = path.extension();
-  for (const Format& format : formats()) {
-    if (format.write == nullptr || format.name == "mxnet" ||
-        std::ranges::count(format.extensions, extension) == 0)
-      continue;
-    throw ArgumentError(cat("save_file writes mstore's own format, and ", quote(path.string()), " suggests ",
-                            format.name, "; name it .mstore, and use convert for ", format.name));
-  }
+  const Format* format = format_for_extension(path.extension().string());
+  if (format == nullptr || format->write == nullptr || format->habitual_extensions) return;
+  throw ArgumentError(cat("save_file writes mstore's own format, and ", quote(path.string()), " suggests ",
+                          format->name, "; name it .mstore, and use convert for ", format->name));
 }
 
 void warn_graph_dropped(const std::string& format) {
@@ -51,21 +56,35 @@ void warn_graph_dropped(const std::string& format) {
                      " cannot hold the graph, so it is left out; export to .mstore or mxnet to keep it"));
 }
 
-std::vector<std::string> write_as(const std::string& format, const Model& model, const std::string& path) {
+std::vector<std::string> write_as(const std::string& name, const Model& model,
+                                  const std::filesystem::path& destination) {
   const Source& source = *ModelAccess::source(model);
-  if (format == "mstore") {
+  std::string path = os::absolute(destination);
+  if (name == "mstore") {
     write_model_file(path, source.description(), storages_of(source), true);
     return {path};
   }
-  auto* write = format == "folder" ? write_folder : nullptr;
-  for (const Format& candidate : formats()) {
-    if (candidate.name == format) write = candidate.write;
-  }
-  if (write == nullptr) refuse_format(cat("mstore does not write ", quote(format)));
-  // The other formats have no hashes, so damage that got into them could never be found.
+  const Format* format = format_named(name);
+  if (format == nullptr && name != "folder")
+    throw ArgumentError(
+        cat("there is no format ", quote(name), format_advice(), suggestion(name, written_formats())));
+  if (format != nullptr && format->write == nullptr)
+    throw UnsupportedError(cat("mstore does not write ", quote(name), format_advice()));
+  // Damage that got into a foreign file could never be found.
   if (source.digests()) require_sound(model);
-  std::vector<std::string> written = write(model, path);
-  if (format != "mxnet" && !source.description().graph.empty()) warn_graph_dropped(format);
+
+  std::vector<std::string> written;
+  if (format == nullptr) {
+    written = write_folder(model, path, FolderWeights::as_imported);
+  } else if (name == "safetensors" && names_folder(destination)) {
+    written = write_folder(model, path, FolderWeights::safetensors);
+  } else {
+    // An absolute path has lost the '/' that a prefix may end in.
+    if (format->takes_prefix && !destination.has_filename()) path += '/';
+    written = format->write(model, path);
+  }
+  if ((format == nullptr || !format->holds_graph) && !source.description().graph.empty())
+    warn_graph_dropped(name);
   return written;
 }
 
@@ -105,22 +124,15 @@ Value load_file(const std::filesystem::path& path, const OpenOptions& options, c
 
 std::vector<std::filesystem::path> export_model(const Model& model, const std::filesystem::path& destination,
                                                 const std::string& format) {
-  const std::string path = os::absolute(destination);
-  const bool into_folder =
-      !destination.has_filename() || os::status(path).value_or(os::Status()).is_directory();
-  const std::string chosen = format.empty()                           ? implied_format(destination)
-                             : format == "safetensors" && into_folder ? "folder"
-                                                                      : format;
-  // A prefix may end in '/', which an absolute path loses.
-  const bool in_folder = chosen == "mxnet" && !destination.has_filename();
-  const std::vector<std::string> written = write_as(chosen, model, in_folder ? path + "/" : path);
+  const std::vector<std::string> written =
+      write_as(format.empty() ? implied_format(destination) : format, model, destination);
   return {written.begin(), written.end()};
 }
 
 std::vector<std::filesystem::path> convert(const std::filesystem::path& source,
                                            const std::filesystem::path& destination,
                                            const std::string& format, const Globs& select) {
-  return export_model(open_path(source, Mode::readonly, select), destination, format);
+  return export_model(open_to_copy(source, select), destination, format);
 }
 
 }  // namespace mstore

@@ -7,6 +7,7 @@
 #include "formats/foreign_source.hpp"
 #include "formats/mxnet/checkpoint.hpp"
 #include "formats/registry.hpp"
+#include "formats/zip_crc.hpp"
 
 namespace mstore {
 namespace {
@@ -18,19 +19,9 @@ bool starts_with_magic(const os::File& file, std::string_view expected) {
   return !start.empty() && expected.starts_with(start);
 }
 
-/// A folder's reader has attached the symbol file as bytes; the weights at its top take it as their graph.
-void adopt_symbol(const std::string& folder, const Inputs& inputs, Contents& contents) {
-  for (const InputFile& input : inputs.files()) {
-    const std::string weights = input.path().substr(folder.size() + 1);
-    const std::optional<std::string> symbol = mxnet::symbol_path_for(weights);
-    if (symbol && weights.find('/') == std::string::npos && contents.attachments.files.erase(*symbol) > 0)
-      mxnet::attach_symbol(input.path(), contents);
-  }
-}
+enum class Crcs : std::uint8_t { on_request, now };
 
-}  // namespace
-
-Model open_path(const std::filesystem::path& path, Mode mode, const Globs& select) {
+Model open_any(const std::filesystem::path& path, Mode mode, const Globs& select, Crcs crcs) {
   const std::string origin = os::absolute(path);
   Inputs inputs;
   Contents contents;
@@ -39,7 +30,6 @@ Model open_path(const std::filesystem::path& path, Mode mode, const Globs& selec
       throw FormatError(
           cat(quote(origin), " is a store, not a model; open it as a store and name a model in it"));
     contents = read_folder(origin, select, inputs);
-    adopt_symbol(origin, inputs, contents);
   } else {
     os::File file = os::File::open(origin);
     if (!select.empty() && !matches_any(select, path.filename())) {
@@ -51,7 +41,25 @@ Model open_path(const std::filesystem::path& path, Mode mode, const Globs& selec
     contents = read_foreign(inputs.add(std::move(file)), inputs);
     mxnet::attach_symbol(origin, contents);
   }
+  if (crcs == Crcs::now) {
+    const auto damage = zip::find_damage(inputs.members());
+    if (!damage.empty()) throw CorruptError(damage.begin()->second);
+  }
   return ModelAccess::make(make_foreign_source(std::move(inputs), std::move(contents), origin, mode));
+}
+
+}  // namespace
+
+Model open_path(const std::filesystem::path& path, Mode mode) {
+  return open_any(path, mode, {}, Crcs::on_request);
+}
+
+Model open_to_copy(const std::filesystem::path& path, const Globs& select) {
+  return open_any(path, Mode::readonly, select, Crcs::now);
+}
+
+bool has_checksums(const Model& model) {
+  return ModelAccess::source(model)->digests() || is_checksummed_foreign(*ModelAccess::source(model));
 }
 
 void require_sound(const Model& model, const Globs& select) {

@@ -8,8 +8,15 @@
 
 namespace mstore {
 
-/// A file, a shard index or a folder, of any format. `select` picks files of a folder.
-Model open_path(const std::filesystem::path& path, Mode mode, const Globs& select = {});
+/// A file, a shard index or a folder, of any format.
+Model open_path(const std::filesystem::path& path, Mode mode);
+
+/// As `open_path`, for an import or a conversion. It checks a zip's CRCs, since the copy would hide damage.
+/// `select` picks files of a folder.
+Model open_to_copy(const std::filesystem::path& path, const Globs& select);
+
+/// Whether `Model::verify` would notice a changed value.
+bool has_checksums(const Model& model);
 
 /// Writes a tree straight to a foreign file, with no model between. Only safetensors can be.
 void save_foreign(const Value& tree, const std::filesystem::path& path, const Attachments& attachments,

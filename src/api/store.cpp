@@ -74,7 +74,7 @@ Version Store::save(const std::string& name, const Value& tree, const Attachment
 Version Store::import_model(const std::filesystem::path& source, const std::string& name, const Globs& select,
                             const CommitOptions& options) const {
   check_commit(name, options);
-  const Model model = open_path(source, Mode::readonly, select);
+  const Model model = open_to_copy(source, select);
   Transaction transaction(StoreDirectory(path_), name, options);
   transaction.write(storages_of(*ModelAccess::source(model)));
   return transaction.commit(ModelAccess::source(model)->description());

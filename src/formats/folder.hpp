@@ -9,7 +9,13 @@ namespace mstore {
 /// `select` picks files by their relative paths.
 Contents read_folder(const std::string& root, const Globs& select, Inputs& inputs);
 
-/// Writes safetensors, in the shards and folders that the model came from, into a new or empty folder.
-std::vector<std::string> write_folder(const Model& model, const std::string& root);
+enum class FolderWeights : std::uint8_t {
+  /// ONNX and GGUF stay so, and the rest become safetensors.
+  as_imported,
+  safetensors,
+};
+
+/// Writes the shards and folders that the model came from, into a new or empty folder.
+std::vector<std::string> write_folder(const Model& model, const std::string& root, FolderWeights weights);
 
 }  // namespace mstore

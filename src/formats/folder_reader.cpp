@@ -5,9 +5,10 @@
 #include "base/text.hpp"
 #include "formats/folder.hpp"
 #include "formats/folder_layout.hpp"
+#include "formats/mxnet/checkpoint.hpp"
 #include "formats/registry.hpp"
+#include "formats/shard_index.hpp"
 #include "formats/weight_files.hpp"
-#include "model/names.hpp"
 
 namespace mstore {
 namespace {
@@ -17,10 +18,20 @@ constexpr std::size_t most_files = 20000;
 /// Attaching more than this of what may be weights is worth a warning.
 constexpr std::uint64_t large_attachment = 64 << 20;
 
-/// The name under which an export writes these weights, which is always as safetensors.
-std::string export_name(std::string_view name) {
-  const std::string_view stem = weights_stem(name);
-  return stem == "pytorch_model" ? std::string(FolderLayout::usual_file) : cat(stem, ".safetensors");
+/// The name under which an export writes these weights. ONNX is known by its skeleton instead.
+std::string export_name(std::string_view name, std::string_view format) {
+  if (format != "gguf" || name.ends_with(FolderLayout::index_suffix)) return safetensors_name(name);
+  return cat(stem_of_whole(name).value_or(std::string(weights_stem(name))), ".gguf");
+}
+
+/// The index of an export, whose shards are safetensors whatever these were.
+Bytes export_index(const InputFile& input) {
+  const ShardIndex index(input.bytes(), input.path());
+  ShardIndex::WeightMap shards = index.weight_map();
+  for (auto& [tensor, shard] : shards) {
+    if (!shard.ends_with(".safetensors")) shard = safetensors_name(shard);
+  }
+  return Bytes(shards == index.weight_map() ? std::string(input.bytes()) : index.with_shards(shards));
 }
 
 Bytes read_whole(const std::string& path) {
@@ -49,12 +60,11 @@ class FolderReader {
                             select_.empty() ? "" : " among the files selected",
                             skipped_.empty() ? "" : "; it has ", quote_some(skipped_), first_refusal_));
     }
-    for (const InputFile& input : inputs_.files()) {
-      const std::string used = input.path().substr(root_.size() + 1);
-      std::erase(skipped_, used);
-      std::erase(large_, used);
-      if (!used.ends_with(FolderLayout::index_suffix)) whole_.attachments.files.erase(used);
-    }
+    std::set<std::string> used;
+    for (const InputFile& input : inputs_.files()) used.insert(input.path().substr(root_.size() + 1));
+    for (const std::string& name : used) whole_.attachments.files.erase(name);
+    for (std::vector<std::string>* names : {&skipped_, &large_})
+      std::erase_if(*names, [&](const std::string& name) { return used.contains(name); });
     for (auto& [name, bytes] : readers_files_) whole_.attachments.files[name] = std::move(bytes);
     if (!skipped_.empty()) report_warning(cat("skipped in ", quote(root_), ": ", quote_some(skipped_)));
     if (!large_.empty())
@@ -135,8 +145,7 @@ class FolderReader {
       Inputs trial;
       const Value tree = read_shard(trial.open(path_of(relative)), trial).tree;
       bool any = false;
-      for_each_leaf(
-          tree, [&](const std::string&, const Value& leaf) { any |= leaf.get_if<TensorView>() != nullptr; });
+      for_each_tensor(tree, [&](const TensorView& /*tensor*/) { any = true; });
       if (any && tree.get_if<Dict>() != nullptr) return true;
     } catch (const FormatError& error) {
       refusal = error.what();
@@ -177,34 +186,61 @@ class FolderReader {
     whole_.attachments.files[relative] = read_whole(path_of(relative));
   }
 
-  Dict read_weights(const std::string& prefix, const std::vector<std::string>& best) {
-    const InputFile& input = inputs_.open(path_of(prefix + best[0]));
+  /// Reads the first of a folder's `best` files, and refuses if that leaves others unread.
+  Contents read_only_set(const std::string& prefix, const std::vector<std::string>& best,
+                         const InputFile& input) {
     const std::size_t opened = inputs_.files().size();
-    std::vector<std::string> rivals(best.begin() + 1, best.end());
+    const auto refuse = [&](const std::string& more) {
+      return FormatError(cat(quote(path_of(prefix)), " holds several sets of weights: ", quote_some(best),
+                             "; choose one with select, or name its file", more));
+    };
     Contents part;
     try {
       part = read_foreign(input, inputs_);
-    } catch (const Error&) {
-      if (rivals.empty()) throw;
+    } catch (const Error& error) {
+      if (best.size() == 1 || stem_of_whole(best[0])) throw;
+      throw refuse(cat("; also, ", error.what()));
+    }
+    if (opened == inputs_.files().size() && stem_of_whole(best[0])) {
+      if (best.size() > 1) throw refuse("; if they are shards of one model, include their .index.json");
+      report_warning(cat(quote(input.path()), " is named as one shard of several, and is read alone"));
     }
     // The parts of a split file are no rivals.
-    for (std::size_t i = opened; i < inputs_.files().size(); ++i) {
-      std::erase(rivals, inputs_.files()[i].path().substr(path_of(prefix).size()));
-    }
-    if (!rivals.empty() || part.format.empty()) {
-      throw FormatError(cat(quote(path_of(prefix)), " holds several sets of weights: ", quote_some(best),
-                            "; choose one with select, or name its file"));
-    }
+    std::set<std::string> rivals(best.begin() + 1, best.end());
+    for (std::size_t i = opened; i < inputs_.files().size(); ++i)
+      rivals.erase(inputs_.files()[i].path().substr(path_of(prefix).size()));
+    if (!rivals.empty()) throw refuse("");
+    return part;
+  }
+
+  Dict read_weights(const std::string& prefix, const std::vector<std::string>& best) {
+    const InputFile& input = inputs_.open(path_of(prefix + best[0]));
+    Contents part = read_only_set(prefix, best, input);
     if (part.tree.get_if<Dict>() == nullptr)
       input.fail("weights in a folder must be a dict of tensors; name the file itself");
 
     FolderLayout::Weights& weights = layout_.folders[prefix];
-    weights.file = export_name(best[0]);
+    weights.file = export_name(best[0], part.format);
     (prefix.empty() ? whole_.attachments.metadata : weights.metadata) = std::move(part.attachments.metadata);
     for (auto& [name, bytes] : part.attachments.files) readers_files_[prefix + name] = std::move(bytes);
-    if (best[0] == cat(weights.file, FolderLayout::index_suffix)) attach(prefix + best[0]);
+    if (best[0].ends_with(FolderLayout::index_suffix) && format_of(input.bytes()) == nullptr)
+      readers_files_[cat(prefix, weights.file, FolderLayout::index_suffix)] = export_index(input);
+    if (prefix.empty()) {
+      take_graph(best[0], part);
+    } else if (part.attachments.graph) {
+      report_warning(cat("a model has one graph, so that of ", quote(input.path()), " is left out"));
+    }
+    whole_.checksummed = part.checksummed && (whole_.checksummed || whole_.format.empty());
     if (whole_.format.empty()) whole_.format = part.format;
     return std::move(part.tree.as<Dict>());
+  }
+
+  /// The top folder's weights give the model its graph: their own, or the symbol file attached beside them.
+  void take_graph(const std::string& weights, Contents& part) {
+    whole_.attachments.graph = std::move(part.attachments.graph);
+    const std::optional<std::string> symbol = mxnet::symbol_path_for(weights);
+    if (symbol && !whole_.attachments.graph && whole_.attachments.files.erase(*symbol) > 0)
+      mxnet::attach_symbol(path_of(weights), whole_);
   }
 
   const std::string& root_;

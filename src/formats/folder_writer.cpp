@@ -6,11 +6,11 @@
 #include "base/text.hpp"
 #include "formats/folder.hpp"
 #include "formats/folder_layout.hpp"
-#include "formats/json.hpp"
+#include "formats/gguf/gguf.hpp"
 #include "formats/onnx/onnx.hpp"
 #include "formats/safetensors.hpp"
 #include "formats/shard_index.hpp"
-#include "model/names.hpp"
+#include "formats/weight_files.hpp"
 #include "os/file_system.hpp"
 
 namespace mstore {
@@ -18,7 +18,8 @@ namespace {
 
 class FolderWriter {
  public:
-  FolderWriter(const Model& model, const std::string& root) : model_(model), root_(root) {}
+  FolderWriter(const Model& model, const std::string& root, FolderWeights weights)
+      : model_(model), root_(root), weights_(weights) {}
 
   std::vector<std::string> run() {
     const Dict metadata = model_.metadata();
@@ -36,7 +37,7 @@ class FolderWriter {
       const bool rest = tree.get_if<Dict>() == nullptr || !tree.as<Dict>().members.empty();
       if (rest || layout.folders.contains("")) write_weights("", layout.folders[""].file, tree, metadata);
       if (!layout.folders.contains(""))
-        warn_dropped("a folder with no weights at its top", "metadata", other_keys(metadata));
+        warn_dropped("a folder with no weights at its top", "metadata", exported_keys(metadata));
       for (const std::string& name : files_) write_file(name, model_.file(name).view());
     } catch (...) {
       for (const std::string& path : written_) os::remove_quietly(path);
@@ -48,13 +49,6 @@ class FolderWriter {
   }
 
  private:
-  static std::vector<std::string> other_keys(const Dict& metadata) {
-    std::vector<std::string> keys;
-    for (const Member& member : metadata.members) keys.push_back(key_text(member.key));
-    std::erase(keys, FolderLayout::metadata_key);
-    return keys;
-  }
-
   /// Removes the subtree at `prefix`, and any dict that this leaves empty.
   static std::optional<Value> take(Value& tree, const std::string& prefix) {
     auto* dict = tree.get_if<Dict>();
@@ -90,10 +84,12 @@ class FolderWriter {
     const std::string name = cat(prefix, onnx::skeleton_name);
     if (!files_.contains(name)) return false;
     const Bytes skeleton = model_.file(name);
-    if (!onnx::is_skeleton(skeleton.view())) return false;
+    // A graph with no tensors marks none.
+    const bool no_tensors = tree.get_if<Dict>() != nullptr && tree.as<Dict>().members.empty();
+    if (!(no_tensors ? onnx::recognise(skeleton.view()) : onnx::is_skeleton(skeleton.view()))) return false;
     files_.erase(name);
     const std::vector<std::string> paths =
-        onnx::write_skeleton(claim(cat(prefix, file.substr(0, file.rfind('.')), ".onnx")), skeleton.view(),
+        onnx::write_skeleton(claim(cat(prefix, weights_stem(file), ".onnx")), skeleton.view(),
                              flatten_for("ONNX", tree), metadata);
     written_.insert(written_.end(), paths.begin() + 1, paths.end());
     return true;
@@ -101,42 +97,43 @@ class FolderWriter {
 
   void write_weights(const std::string& prefix, const std::string& file, const Value& tree,
                      const Dict& metadata) {
-    if (write_onnx(prefix, file, tree, metadata)) return;
+    const bool is_gguf = file.ends_with(".gguf");
+    if (weights_ == FolderWeights::as_imported) {
+      if (is_gguf) return gguf::write_tree(claim(prefix + file), tree, metadata);
+      if (write_onnx(prefix, file, tree, metadata)) return;
+    }
     const std::vector<NamedTensor> tensors = flatten_for("safetensors", tree);
     const std::string index_name = cat(prefix, file, FolderLayout::index_suffix);
-    if (files_.erase(index_name) == 0 || tensors.empty())
-      return safetensors::write_tensors(claim(prefix + file), tensors, metadata);
+    if (files_.erase(index_name) > 0 && !tensors.empty())
+      return write_shards(prefix, index_name, tensors, metadata);
+    safetensors::write_tensors(claim(prefix + (is_gguf ? safetensors_name(file) : file)), tensors, metadata);
+  }
 
+  /// A tensor that the index does not know joins the last shard.
+  void write_shards(const std::string& prefix, const std::string& index_name,
+                    const std::vector<NamedTensor>& tensors, const Dict& metadata) {
     const Bytes original = model_.file(index_name);
-    ShardIndex index(original.view(), index_name);
-    const std::unordered_map<std::string, std::string> shard_of(index.weight_map.begin(),
-                                                                index.weight_map.end());
-    const std::string last_shard = std::ranges::max(std::views::values(index.weight_map));
+    const ShardIndex index(original.view(), index_name);
+    const std::unordered_map<std::string, std::string> shard_of(index.weight_map().begin(),
+                                                                index.weight_map().end());
+    const std::string last_shard = std::ranges::max(std::views::values(index.weight_map()));
     std::map<std::string, std::vector<NamedTensor>> shards;
-    Dict weight_map;
+    ShardIndex::WeightMap weight_map;
     std::uint64_t total_size = 0;
     for (const NamedTensor& named : tensors) {
       const std::string& shard = shard_of.contains(named.name) ? shard_of.at(named.name) : last_shard;
       shards[shard].push_back(named);
-      weight_map.append(named.name, shard);
+      weight_map.emplace_back(named.name, shard);
       total_size += named.tensor.nbytes();
     }
-    for (const auto& [shard, part] : shards)
-      safetensors::write_tensors(claim(prefix + shard), part, metadata);
-
-    Value updated = index.document;
-    updated.as<Dict>().set("weight_map", std::move(weight_map));
-    Value* totals = updated.as<Dict>().find("metadata");
-    if (totals != nullptr && totals->get_if<Dict>() != nullptr &&
-        totals->as<Dict>().find("total_size") != nullptr) {
-      totals->as<Dict>().set("total_size", total_size);
-    }
-    write_file(index_name,
-               updated == index.document ? std::string(original.view()) : to_json(updated, 2) + "\n");
+    const Dict strings = metadata_as_text("safetensors", metadata);
+    for (const auto& [shard, part] : shards) safetensors::write_tensors(claim(prefix + shard), part, strings);
+    write_file(index_name, index.with_shards(weight_map, total_size));
   }
 
   const Model& model_;
   const std::string& root_;
+  const FolderWeights weights_;
   std::set<std::string> files_;
   std::vector<std::string> written_;
   std::vector<std::string> made_;
@@ -144,13 +141,13 @@ class FolderWriter {
 
 }  // namespace
 
-std::vector<std::string> write_folder(const Model& model, const std::string& root) {
+std::vector<std::string> write_folder(const Model& model, const std::string& root, FolderWeights weights) {
   const std::optional<os::Status> status = os::status(root);
   if (status && (!status->is_directory() || !os::list_directory(root).empty())) {
     throw ConflictError(
         cat("cannot export to ", quote(root), ": it is not an empty folder; choose a new one"));
   }
-  return FolderWriter(model, root).run();
+  return FolderWriter(model, root, weights).run();
 }
 
 }  // namespace mstore

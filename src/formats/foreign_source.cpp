@@ -2,10 +2,14 @@
 
 #include <algorithm>
 
+#include "base/arithmetic.hpp"
 #include "base/parallel.hpp"
 #include "base/report.hpp"
 #include "base/text.hpp"
+#include "formats/zip.hpp"
+#include "formats/zip_crc.hpp"
 #include "model/description_builder.hpp"
+#include "model/footprint.hpp"
 #include "model/model_id.hpp"
 
 namespace mstore {
@@ -58,19 +62,34 @@ class ForeignSource final : public Source {
     return sizes;
   }
 
+  bool checksummed() const { return contents_.checksummed; }
+
   Check check(std::span<const std::uint32_t> storages) const override {
     Check result;
+    const std::multimap<const StoredMember*, std::uint32_t> users = members_under(storages);
+    std::vector<const StoredMember*> members;
+    std::vector<bool> covered(storages_.size());
+    for (const auto& [member, storage] : users) {
+      if (members.empty() || members.back() != member) members.push_back(member);
+      covered[storage] = true;
+    }
+    const auto damage = zip::find_damage(members);
+    for (const auto& [member, storage] : users) {
+      if (damage.contains(member)) result.damaged[storage] = damage.at(member);
+    }
+
     std::vector<std::byte> scratch(chunk_size);
     for (const std::uint32_t storage : storages) {
       const std::uint64_t size = storages_[storage].size;
       try {
-        for (std::uint64_t i = 0; i < chunk_count(size); ++i) {
+        for (std::uint64_t i = 0; !covered[storage] && i < chunk_count(size); ++i) {
           read(storage, i * chunk_size, std::span(scratch).first(chunk_length(size, i)));
-          report_progress({"reading", result.bytes += chunk_length(size, i)});
+          report_progress({"reading", result.bytes + i * chunk_size});
         }
       } catch (const Error& error) {
         result.damaged[storage] = error.what();
       }
+      result.bytes += size;
     }
     return result;
   }
@@ -82,12 +101,25 @@ class ForeignSource final : public Source {
   };
 
   Home home_of(std::uint32_t storage) const {
-    const auto address = reinterpret_cast<std::uintptr_t>(storages_[storage].address);
-    for (const InputFile& input : inputs_.files()) {
-      const std::uint64_t offset = address - reinterpret_cast<std::uintptr_t>(input.bytes().data());
-      if (offset < input.bytes().size()) return {&input, offset};
-    }
-    return {};
+    const std::byte* address = storages_[storage].address;
+    const InputFile* input = inputs_.file_at(address);
+    if (input == nullptr) return {};
+    return {input, static_cast<std::uint64_t>(address - bytes_of(input->bytes()).data())};
+  }
+
+  /// The zip members that these storages come from, each with the storages that use it.
+  std::multimap<const StoredMember*, std::uint32_t> members_under(
+      std::span<const std::uint32_t> storages) const {
+    std::vector<bool> wanted(storages_.size());
+    for (const std::uint32_t storage : storages) wanted[storage] = true;
+    std::multimap<const StoredMember*, std::uint32_t> users;
+    std::size_t entry = 0;
+    for_each_tensor(contents_.tree, [&](const TensorView& tensor) {
+      const std::uint32_t storage = description_.tensors[description_.entries[entry++].tensor()].storage();
+      const StoredMember* member = inputs_.member_at(address_in_input(tensor));
+      if (member != nullptr && wanted[storage]) users.emplace(member, storage);
+    });
+    return users;
   }
 
   Buffer map(std::uint32_t storage) override {
@@ -141,17 +173,44 @@ class ForeignSource final : public Source {
   mutable std::optional<Digest> id_;
 };
 
+/// Views can name a file's bytes any number of times, and those that are converted or have gaps cost as much
+/// as they name.
+void check_expansion(const Inputs& inputs, const Value& tree) {
+  std::uint64_t most = 256 << 20;
+  for (const InputFile& input : inputs.files()) most += input.bytes().size() * zip::best_deflate_ratio;
+  std::uint64_t total = 0;
+  for_each_tensor(tree, [&](const TensorView& tensor) {
+    if (tensor.size() == 0 || (!tensor.reader() && Footprint(tensor).solid())) return;
+    std::uint64_t distinct = tensor.nbytes();
+    for (std::size_t i = 0; i < tensor.rank(); ++i) {
+      if (tensor.strides()[i] == 0) distinct /= static_cast<std::uint64_t>(tensor.shape()[i]);
+    }
+    add_saturating(total, distinct);
+  });
+  if (total > most) {
+    throw UnsupportedError(cat("its overlapping or converted views expand to ", total,
+                               " bytes, past the limit of ", most,
+                               " for its size; save the tensors that they view instead"));
+  }
+}
+
 }  // namespace
 
 std::shared_ptr<Source> make_foreign_source(Inputs inputs, Contents contents, const std::string& origin,
                                             Mode mode) {
   try {
+    if (!inputs.files().empty()) check_expansion(inputs, contents.tree);
     return std::make_shared<ForeignSource>(std::move(inputs), std::move(contents), origin, mode);
   } catch (const UnsupportedError& error) {
     throw UnsupportedError(cat("cannot hold ", quote(origin), ": ", error.what()));
   } catch (const ArgumentError& error) {
     throw FormatError(cat("cannot read ", quote(origin), ": ", error.what()));
   }
+}
+
+bool is_checksummed_foreign(const Source& source) {
+  const auto* foreign = dynamic_cast<const ForeignSource*>(&source);
+  return foreign != nullptr && foreign->checksummed();
 }
 
 }  // namespace mstore

@@ -11,4 +11,7 @@ namespace mstore {
 std::shared_ptr<Source> make_foreign_source(Inputs inputs, Contents contents, const std::string& origin,
                                             Mode mode);
 
+/// Whether it is foreign, and its `check` would notice a changed value.
+bool is_checksummed_foreign(const Source& source);
+
 }  // namespace mstore

@@ -2,8 +2,30 @@
 
 #include "base/arithmetic.hpp"
 #include "base/text.hpp"
+#include "model/converted_view.hpp"
+#include "model/names.hpp"
 
 namespace mstore {
+namespace {
+
+struct ConvertedInput final : ByteReader {
+  ConvertedInput(const std::byte* original, TensorView deferred)
+      : address(original), values(std::move(deferred)) {}
+  void read(std::uint64_t offset, std::span<std::byte> out) const override { values.read(offset, out); }
+
+  const std::byte* address;
+  TensorView values;
+};
+
+const std::byte* end_of(std::string_view bytes) {
+  return bytes_of(bytes).data() + bytes.size();
+}
+
+bool starts_by(std::string_view bytes, const std::byte* address) {
+  return std::less_equal<>()(bytes_of(bytes).data(), address);
+}
+
+}  // namespace
 
 InputFile::InputFile(os::File file)
     : file_(std::move(file)), mapping_(os::Mapping::of(file_, file_.status().size, os::Access::read_only)) {}
@@ -28,6 +50,58 @@ std::string_view InputFile::slice(std::uint64_t offset, std::uint64_t length, st
 
 Buffer InputFile::buffer(std::string_view part) const {
   return {mapping_, mapping_->data() + (part.data() - bytes().data()), part.size()};
+}
+
+const InputFile& Inputs::add(os::File file) {
+  const InputFile& input = files_.emplace_back(std::move(file));
+  if (!input.bytes().empty()) files_by_end_.emplace(end_of(input.bytes()), &input);
+  return input;
+}
+
+void Inputs::add_member(const StoredMember& member) {
+  if (!member.bytes.empty()) members_by_end_.emplace(end_of(member.bytes), member);
+}
+
+std::vector<const StoredMember*> Inputs::members() const {
+  std::vector<const StoredMember*> all;
+  for (const auto& [end, member] : members_by_end_) all.push_back(&member);
+  return all;
+}
+
+const InputFile* Inputs::file_at(const std::byte* address) const {
+  const auto next = files_by_end_.upper_bound(address);
+  return next != files_by_end_.end() && starts_by(next->second->bytes(), address) ? next->second : nullptr;
+}
+
+const StoredMember* Inputs::member_at(const std::byte* address) const {
+  // An empty array lies at its member's end.
+  const auto next = members_by_end_.lower_bound(address);
+  return next != members_by_end_.end() && starts_by(next->second.bytes, address) ? &next->second : nullptr;
+}
+
+TensorView converted_input(const TensorView& tensor, Conversion conversion) {
+  Dims byte_strides = tensor.strides();
+  for (std::size_t i = 0; i < tensor.rank(); ++i)
+    byte_strides[i] = tensor.shape()[i] > 1 ? byte_strides[i] * info(tensor.dtype()).size() : 0;
+  TensorView values = converted_view(tensor.data(), tensor.dtype(), tensor.shape(), std::move(byte_strides),
+                                     conversion, tensor.buffer().owner);
+  return TensorView::deferred(tensor.dtype(), tensor.shape(),
+                              std::make_shared<ConvertedInput>(tensor.data(), std::move(values)));
+}
+
+const std::byte* address_in_input(const TensorView& tensor) {
+  const auto* converted = dynamic_cast<const ConvertedInput*>(tensor.reader().get());
+  return converted != nullptr ? converted->address : tensor.data();
+}
+
+void for_each_tensor(const Value& tree, const std::function<void(const TensorView&)>& visit) {
+  if (const auto* tensor = tree.get_if<TensorView>()) {
+    visit(*tensor);
+  } else if (const std::vector<Value>* items = items_of(tree)) {
+    for (const Value& item : *items) for_each_tensor(item, visit);
+  } else if (const Dict* dict = members_of(tree)) {
+    for (const Member& member : dict->members) for_each_tensor(member.value, visit);
+  }
 }
 
 }  // namespace mstore

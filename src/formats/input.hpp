@@ -1,10 +1,14 @@
 #pragma once
 
 #include <deque>
+#include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
+#include "model/numbers.hpp"
 #include "mstore/model.hpp"
 #include "os/mapping.hpp"
 
@@ -31,15 +35,32 @@ class InputFile {
   std::shared_ptr<os::Mapping> mapping_;
 };
 
+/// A zip member that is used in place. Its CRC is checked only on request, since that reads all of it.
+struct StoredMember {
+  const InputFile* file;
+  std::string_view name;
+  std::string_view bytes;
+  std::uint32_t crc;
+};
+
 /// The files that one model is read from.
 class Inputs {
  public:
-  const InputFile& add(os::File file) { return files_.emplace_back(std::move(file)); }
+  const InputFile& add(os::File file);
   const InputFile& open(const std::string& path) { return add(os::File::open(path)); }
+  void add_member(const StoredMember& member);
+
   const std::deque<InputFile>& files() const { return files_; }
+  std::vector<const StoredMember*> members() const;
+  /// Null if `address` lies in none.
+  const InputFile* file_at(const std::byte* address) const;
+  const StoredMember* member_at(const std::byte* address) const;
 
  private:
   std::deque<InputFile> files_;
+  /// By where their bytes end.
+  std::map<const std::byte*, const InputFile*> files_by_end_;
+  std::map<const std::byte*, StoredMember> members_by_end_;
 };
 
 /// What a format's reader finds. Its tensors point into the `Inputs`.
@@ -47,6 +68,17 @@ struct Contents {
   std::string format;
   Value tree;
   Attachments attachments;
+  /// The files have a checksum for every tensor.
+  bool checksummed = false;
 };
+
+/// `tensor` with its values converted as they are read. `address_in_input` still finds it.
+TensorView converted_input(const TensorView& tensor, Conversion conversion);
+/// Where a reader found a tensor's bytes. Null if they are inflated as they are read.
+const std::byte* address_in_input(const TensorView& tensor);
+
+/// In the order of a model's entries. Unlike `for_each_leaf` it builds no names, whose length is not checked
+/// yet.
+void for_each_tensor(const Value& tree, const std::function<void(const TensorView&)>& visit);
 
 }  // namespace mstore

@@ -50,7 +50,10 @@ class ValueBuilder final : public Json::json_sax_t {
   bool parse_error(std::size_t /*position*/, const std::string& /*token*/,
                    const Json::exception& error) override {
     const std::string_view message = error.what();
-    fail(printable(message.substr(message.find("] ") + 2, 300)));
+    const bool early_bracket = message.find("unexpected '}'") != std::string_view::npos ||
+                               message.find("unexpected ']'") != std::string_view::npos;
+    fail(cat(printable(message.substr(message.find("] ") + 2, 300)),
+             early_bracket ? "; if a comma comes before that bracket, remove it" : ""));
   }
 
   Value root;

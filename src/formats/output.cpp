@@ -5,6 +5,8 @@
 
 #include "base/report.hpp"
 #include "base/text.hpp"
+#include "formats/folder_layout.hpp"
+#include "formats/json.hpp"
 #include "model/names.hpp"
 #include "os/file_system.hpp"
 
@@ -97,6 +99,29 @@ std::vector<NamedTensor> flatten_for(std::string_view format, const Value& tree)
   if (losses.nested)
     report_warning(cat(format, " has no nesting, so tensors are written under their flat names"));
   return tensors;
+}
+
+std::vector<std::string> exported_keys(const Dict& metadata) {
+  std::vector<std::string> keys;
+  for (const Member& member : metadata.members) keys.push_back(key_text(member.key));
+  std::erase(keys, FolderLayout::metadata_key);
+  return keys;
+}
+
+Dict metadata_as_text(std::string_view format, const Dict& metadata) {
+  Dict strings;
+  std::vector<std::string> converted;
+  for (const Member& member : metadata.members) {
+    const std::string key = key_text(member.key);
+    if (key == FolderLayout::metadata_key) continue;
+    const bool is_string = member.value.get_if<std::string>() != nullptr;
+    strings.append(key, is_string ? member.value : Value(to_json(member.value)));
+    if (!is_string) converted.push_back(key);
+  }
+  if (!converted.empty())
+    report_warning(
+        cat(format, " metadata holds only strings; written as JSON text: ", quote_some(converted)));
+  return strings;
 }
 
 void warn_dropped(std::string_view format, std::string_view what, const std::vector<std::string>& names) {

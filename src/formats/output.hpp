@@ -47,6 +47,12 @@ struct NamedTensor {
 /// The tensors of a tree under their flat names, for a format with no nesting. Warns of what that loses.
 std::vector<NamedTensor> flatten_for(std::string_view format, const Value& tree);
 
+/// The keys of the metadata, less the folder layout, which no file records.
+std::vector<std::string> exported_keys(const Dict& metadata);
+
+/// Those keys with their values, for a format that has only strings. Others become JSON, with a warning.
+Dict metadata_as_text(std::string_view format, const Dict& metadata);
+
 /// Warns that `format` has no place for `what`, if there are any.
 void warn_dropped(std::string_view format, std::string_view what, const std::vector<std::string>& names);
 

@@ -26,29 +26,51 @@ std::string what_it_is(std::string_view bytes) {
              ", and is in none of the formats that mstore reads: ", join(names, ", "));
 }
 
+template <typename Suits>
+const Format* first_format(const Suits& suits) {
+  const auto found = std::ranges::find_if(formats(), suits);
+  return found == formats().end() ? nullptr : &*found;
+}
+
 }  // namespace
 
 std::span<const Format> formats() {
-  static const std::vector<Format> all = [] {
-    std::vector<Format> list = {
-        {"safetensors", {".safetensors"}, safetensors::recognise, safetensors::read, safetensors::write},
-        {"torch", {".bin", ".pt", ".pth", ".ckpt"}, torch::recognise, torch::read, nullptr},
-        {"gguf", {".gguf"}, gguf::recognise, gguf::read, gguf::write},
-        {"onnx", {".onnx"}, onnx::recognise, onnx::read, onnx::write},
-    };
-    for (const std::vector<Format>& family : {mxnet::formats(), bigdl::formats()})
-      list.insert(list.end(), family.begin(), family.end());
-    list.push_back({"npz", {".npz"}, npz::recognise, npz::read, npz::write});
-    list.push_back({"npy", {".npy"}, npy::recognise, npy::read, npy::write});
-    return list;
-  }();
+  static const std::vector<Format> all = {
+      {"safetensors", {".safetensors"}, safetensors::recognise, safetensors::read, safetensors::write},
+      {.name = "torch",
+       .extensions = {".bin", ".pt", ".pth", ".ckpt"},
+       .recognise = torch::recognise,
+       .read = torch::read,
+       .habitual_extensions = true},
+      {"gguf", {".gguf"}, gguf::recognise, gguf::read, gguf::write},
+      {"onnx", {".onnx"}, onnx::recognise, onnx::read, onnx::write},
+      {.name = "mxnet",
+       .extensions = {".params"},
+       .recognise = mxnet::recognise,
+       .read = mxnet::read,
+       .write = mxnet::write,
+       .holds_graph = true,
+       .takes_prefix = true,
+       .habitual_extensions = true},
+      // Not ".model", which in a folder is most often a tokeniser.
+      {"bigdl", {".bigdl"}, bigdl::recognise, bigdl::read},
+      {"npz", {".npz"}, npz::recognise, npz::read, npz::write},
+      {"npy", {".npy"}, npy::recognise, npy::read, npy::write},
+  };
   return all;
 }
 
+const Format* format_named(std::string_view name) {
+  return first_format([&](const Format& format) { return format.name == name; });
+}
+
+const Format* format_for_extension(std::string_view extension) {
+  return first_format(
+      [&](const Format& format) { return std::ranges::count(format.extensions, extension) > 0; });
+}
+
 const Format* format_of(std::string_view bytes) {
-  const auto found =
-      std::ranges::find_if(formats(), [&](const Format& format) { return format.recognise(bytes); });
-  return found == formats().end() ? nullptr : &*found;
+  return first_format([&](const Format& format) { return format.recognise(bytes); });
 }
 
 Contents read_shard(const InputFile& input, Inputs& inputs) {

@@ -17,11 +17,20 @@ struct Format {
   /// May open further files.
   Contents (*read)(const InputFile& input, Inputs& inputs);
   /// Returns every path written. Null if the format is only read.
-  std::vector<std::string> (*write)(const Model& model, const std::string& path);
+  std::vector<std::string> (*write)(const Model& model, const std::string& path) = nullptr;
+  bool holds_graph = false;
+  /// `write` may be given the start of its files' names, which may end in '/'.
+  bool takes_prefix = false;
+  /// Its users give its extensions to checkpoints of any format, so they imply none.
+  bool habitual_extensions = false;
 };
 
 /// The foreign formats, in the order in which a folder's weights are preferred.
 std::span<const Format> formats();
+
+/// Null if there is none.
+const Format* format_named(std::string_view name);
+const Format* format_for_extension(std::string_view extension);
 
 /// Null if no format recognises these bytes.
 const Format* format_of(std::string_view bytes);

@@ -4,9 +4,7 @@
 #include <numeric>
 
 #include "base/arithmetic.hpp"
-#include "base/report.hpp"
 #include "base/text.hpp"
-#include "formats/folder_layout.hpp"
 #include "formats/json.hpp"
 #include "model/layout.hpp"
 #include "model/names.hpp"
@@ -110,18 +108,7 @@ void check_coverage(const InputFile& input, std::vector<std::pair<std::uint64_t,
 }
 
 std::string metadata_json(const Dict& metadata) {
-  Dict strings;
-  std::vector<std::string> converted;
-  for (const Member& member : metadata.members) {
-    if (key_text(member.key) == FolderLayout::metadata_key) continue;
-    const bool is_string = member.value.get_if<std::string>() != nullptr;
-    strings.append(member.key, is_string ? member.value : Value(to_json(member.value)));
-    if (!is_string) converted.push_back(key_text(member.key));
-  }
-  if (!converted.empty()) {
-    report_warning(
-        cat("safetensors metadata holds only strings; written as JSON text: ", quote_some(converted)));
-  }
+  const Dict strings = metadata_as_text("safetensors", metadata);
   return strings.members.empty() ? "" : cat(json_string(metadata_key), ":", to_json(strings));
 }
 

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <map>
+#include <set>
 #include <unordered_map>
 
 #include "base/report.hpp"
@@ -13,29 +14,74 @@
 namespace mstore {
 namespace {
 
-using Shard = std::unordered_map<std::string, Value>;
+/// Joins the shards' tensors in the order of their index.
+class ShardJoiner {
+ public:
+  ShardJoiner(const InputFile& index, Inputs& inputs) : index_(index), inputs_(inputs) {}
 
-Shard load_shard(const InputFile& index, const std::string& name, Inputs& inputs, Contents& whole) {
-  std::optional<os::File> file = os::File::open_if_present(cat(os::parent_of(index.path()), "/", name));
-  if (!file) index.fail(cat("its shard ", quote(name), " is missing; download it into the same folder"));
-  const InputFile& input = inputs.add(std::move(*file));
-  Contents part = read_shard(input, inputs);
-  if (part.tree.get_if<Dict>() == nullptr) input.fail("a shard must hold a dict of tensors");
-  whole.format = part.format;
-  for (Member& member : part.attachments.metadata.members) {
-    const Value* earlier = whole.attachments.metadata.find(member.key);
-    if (earlier == nullptr) {
-      whole.attachments.metadata.members.push_back(std::move(member));
-    } else if (*earlier != member.value) {
-      report_warning(
-          cat("the shards disagree on the metadata ", quote(key_text(member.key)), "; the first is kept"));
+  Contents run() {
+    const ShardIndex parsed(index_.bytes(), index_.path());
+    for (const auto& [tensor, shard_name] : parsed.weight_map()) {
+      if (!shards_.contains(shard_name)) shards_[shard_name] = load(shard_name);
+      auto found = shards_[shard_name].extract(tensor);
+      if (!found)
+        index_.fail(cat("it puts ", quote(tensor), " in ", quote(shard_name),
+                        ", which does not hold it; mend the index"));
+      whole_.tree.as<Dict>().append(tensor, std::move(found.mapped()));
+    }
+    for (const auto& [shard_name, left] : shards_) {
+      if (left.empty()) continue;
+      index_.fail(cat("its shard ", quote(shard_name), " also holds ", quote(left.begin()->first),
+                      ", which the weight_map does not put there; mend the index"));
+    }
+    if (!disputed_.empty()) {
+      report_warning(cat("the shards disagree on the metadata ",
+                         quote_some({disputed_.begin(), disputed_.end()}), "; the first is kept"));
+    }
+    return std::move(whole_);
+  }
+
+ private:
+  using Shard = std::unordered_map<std::string, Value>;
+
+  Shard load(const std::string& name) {
+    std::optional<os::File> file = os::File::open_if_present(cat(os::parent_of(index_.path()), "/", name));
+    if (!file) index_.fail(cat("its shard ", quote(name), " is missing; download it into the same folder"));
+    const InputFile& input = inputs_.add(std::move(*file));
+    Contents part = read_shard(input, inputs_);
+    if (part.tree.get_if<Dict>() == nullptr || !part.attachments.files.empty() || part.attachments.graph)
+      input.fail("a shard must hold only a dict of tensors; name the file itself");
+    whole_.format = part.format;
+    whole_.checksummed &= part.checksummed;
+    merge(std::move(part.attachments.metadata));
+    Shard shard;
+    for (Member& member : part.tree.as<Dict>().members) {
+      if (!shard.emplace(key_text(member.key), std::move(member.value)).second)
+        input.fail(cat("it has two tensors named ", quote(key_text(member.key))));
+    }
+    return shard;
+  }
+
+  void merge(Dict metadata) {
+    std::vector<Member>& merged = whole_.attachments.metadata.members;
+    for (Member& member : metadata.members) {
+      const auto [place, fresh] = places_.try_emplace(key_text(member.key), merged.size());
+      if (fresh) {
+        merged.push_back(std::move(member));
+      } else if (merged[place->second].value != member.value) {
+        disputed_.insert(place->first);
+      }
     }
   }
-  Shard shard;
-  for (Member& member : part.tree.as<Dict>().members)
-    shard.emplace(key_text(member.key), std::move(member.value));
-  return shard;
-}
+
+  const InputFile& index_;
+  Inputs& inputs_;
+  Contents whole_{"", Dict(), {}, true};
+  std::map<std::string, Shard> shards_;
+  /// Of the keys in the merged metadata.
+  std::unordered_map<std::string, std::size_t> places_;
+  std::set<std::string> disputed_;
+};
 
 }  // namespace
 
@@ -47,8 +93,8 @@ bool looks_like_json(std::string_view bytes) {
 }
 
 ShardIndex::ShardIndex(std::string_view text, const std::string& origin)
-    : document(parse_json(text, origin)) {
-  const Value* map = document.get_if<Dict>() != nullptr ? document.as<Dict>().find("weight_map") : nullptr;
+    : text_(text), document_(parse_json(text, origin)) {
+  const Value* map = document_.get_if<Dict>() != nullptr ? document_.as<Dict>().find("weight_map") : nullptr;
   if (map == nullptr || map->get_if<Dict>() == nullptr || map->as<Dict>().members.empty()) {
     throw FormatError(
         cat(quote(origin),
@@ -62,26 +108,24 @@ ShardIndex::ShardIndex(std::string_view text, const std::string& origin)
       throw FormatError(cat(quote(origin), " puts ", quote(key_text(member.key)), " in ",
                             printable(to_json(member.value)), ", which is not a file within its folder"));
     }
-    weight_map.emplace_back(key_text(member.key), shard);
+    weight_map_.emplace_back(key_text(member.key), shard);
   }
 }
 
+std::string ShardIndex::with_shards(const WeightMap& shards, std::optional<std::uint64_t> total_size) const {
+  Value updated = document_;
+  Dict map;
+  for (const auto& [tensor, shard] : shards) map.append(tensor, shard);
+  updated.as<Dict>().set("weight_map", std::move(map));
+  Value* metadata = updated.as<Dict>().find("metadata");
+  Dict* totals = metadata != nullptr ? metadata->get_if<Dict>() : nullptr;
+  if (total_size && totals != nullptr && totals->find("total_size") != nullptr)
+    totals->set("total_size", *total_size);
+  return updated == document_ ? std::string(text_) : to_json(updated, 2) + "\n";
+}
+
 Contents read_sharded(const InputFile& index, Inputs& inputs) {
-  Contents whole{"", Dict(), {}};
-  std::map<std::string, Shard> shards;
-  for (const auto& [tensor, shard_name] : ShardIndex(index.bytes(), index.path()).weight_map) {
-    if (!shards.contains(shard_name)) shards[shard_name] = load_shard(index, shard_name, inputs, whole);
-    auto found = shards[shard_name].extract(tensor);
-    if (!found)
-      index.fail(cat("it puts ", quote(tensor), " in ", quote(shard_name), ", which does not hold it"));
-    whole.tree.as<Dict>().append(tensor, std::move(found.mapped()));
-  }
-  for (const auto& [shard_name, left] : shards) {
-    if (left.empty()) continue;
-    index.fail(cat("its shard ", quote(shard_name), " also holds ", quote(left.begin()->first),
-                   ", which the weight_map does not put there; mend the index"));
-  }
-  return whole;
+  return ShardJoiner(index, inputs).run();
 }
 
 }  // namespace mstore

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -11,13 +12,22 @@ namespace mstore {
 
 bool looks_like_json(std::string_view bytes);
 
-struct ShardIndex {
-  /// Checks that every shard lies within the index's folder.
+class ShardIndex {
+ public:
+  /// Tensor and shard, in the order of the file.
+  using WeightMap = std::vector<std::pair<std::string, std::string>>;
+
+  /// Checks that every shard lies within the index's folder. `text` must outlive this.
   ShardIndex(std::string_view text, const std::string& origin);
 
-  Value document;
-  /// Tensor and shard, in the order of the file.
-  std::vector<std::pair<std::string, std::string>> weight_map;
+  const WeightMap& weight_map() const { return weight_map_; }
+  /// The text with another weight map and total. It keeps its bytes if they change nothing.
+  std::string with_shards(const WeightMap& shards, std::optional<std::uint64_t> total_size = {}) const;
+
+ private:
+  std::string_view text_;
+  Value document_;
+  WeightMap weight_map_;
 };
 
 /// The shards must hold exactly the tensors that the index gives them.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/text.hpp"
 #include "formats/folder_layout.hpp"
 #include "formats/impostors.hpp"
 #include "formats/registry.hpp"
@@ -44,9 +45,9 @@ FileRole role_of(const std::string& path) {
   for (std::size_t i = 0; i < formats().size(); ++i) {
     if (!ends_with_any(file, formats()[i].extensions)) continue;
     if (file != name) return {Kind::weights, 2 * i};
-    const bool sure = !ends_with_any(name, {".npy", ".npz"}) &&
-                      (!ends_with_any(name, {".bin", ".pt", ".pth", ".ckpt", ".model"}) ||
-                       (is_named_as_weights(name) && is_or_was_a_model(path)));
+    const bool sure =
+        !ends_with_any(name, {".npy", ".npz"}) && (!ends_with_any(name, {".bin", ".pt", ".pth", ".ckpt"}) ||
+                                                   (is_named_as_weights(name) && is_or_was_a_model(path)));
     return {sure ? Kind::weights : Kind::possible_weights, 2 * i + 1};
   }
   const bool unreadable = ends_with_any(
@@ -56,7 +57,26 @@ FileRole role_of(const std::string& path) {
 
 std::string_view weights_stem(std::string_view name) {
   const std::string_view file = without_index_suffix(name);
-  return file.substr(0, file.rfind('.'));
+  const std::size_t dot = file.rfind('.');
+  const bool known = dot != std::string_view::npos && format_for_extension(file.substr(dot)) != nullptr;
+  return known ? file.substr(0, dot) : file;
+}
+
+std::string safetensors_name(std::string_view path) {
+  const std::size_t split = path.rfind('/') + 1;
+  std::string_view stem = weights_stem(path.substr(split));
+  // transformers looks for these weights under the shorter name.
+  if (stem == "pytorch_model" || (stem.starts_with("pytorch_model-") && !path.ends_with(".safetensors")))
+    stem.remove_prefix(stem.find('_') + 1);
+  return cat(path.substr(0, split), stem, ".safetensors");
+}
+
+std::optional<std::string> stem_of_whole(std::string_view name) {
+  const std::string_view stem = weights_stem(name);
+  if (!matches_any({"?*-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9]"}, std::string(stem)))
+    return {};
+  if (stem.ends_with("-of-00001")) return {};
+  return std::string(stem.substr(0, stem.size() - std::string_view("-00001-of-00002").size()));
 }
 
 }  // namespace mstore

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -29,5 +30,11 @@ FileRole role_of(const std::string& path);
 
 /// "model" for "model.safetensors" and for "model.safetensors.index.json".
 std::string_view weights_stem(std::string_view name);
+
+/// The safetensors file that an export writes in place of this file or shard, or this index's weights.
+std::string safetensors_name(std::string_view path);
+
+/// "model" for "model-00001-of-00002.gguf". Empty unless it is named as one of several parts.
+std::optional<std::string> stem_of_whole(std::string_view name);
 
 }  // namespace mstore

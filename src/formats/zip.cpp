@@ -9,18 +9,24 @@
 namespace mstore::zip {
 namespace {
 
-constexpr std::uint64_t best_deflate_ratio = 1032;
-
 void expect_signature(ByteCursor& cursor, std::string_view expected) {
   if (cursor.take(4) != expected) throw Malformed("there is no zip header at offset ", cursor.position() - 4);
 }
 
-struct CentralDirectory {
+struct Region {
   std::uint64_t size;
   std::uint64_t offset;
+
+  /// Where two archives were written to one file, the second's offsets lead into the first.
+  Region ending_at(std::uint64_t end) const {
+    if (offset > end || size != end - offset)
+      throw Malformed(
+          "its zip directory is out of place, as when several archives are saved to one open file");
+    return *this;
+  }
 };
 
-CentralDirectory find_directory(std::string_view bytes) {
+Region find_directory(std::string_view bytes) {
   constexpr std::size_t end_size = 22;
   constexpr std::size_t locator_size = 20;
   // A comment of up to 64 KiB may follow the end record.
@@ -33,13 +39,14 @@ CentralDirectory find_directory(std::string_view bytes) {
   const std::size_t end = from + found;
   if (end < locator_size || !bytes.substr(end - locator_size).starts_with(signature::locator64)) {
     ByteCursor record(bytes, "its zip directory", end + 12);
-    return {record.number<std::uint32_t>(), record.number<std::uint32_t>()};
+    return Region{record.number<std::uint32_t>(), record.number<std::uint32_t>()}.ending_at(end);
   }
-  ByteCursor record(bytes, "its zip directory",
-                    load_unaligned<std::uint64_t>(&bytes[end - locator_size + 8]));
+  const auto end64 = load_unaligned<std::uint64_t>(&bytes[end - locator_size + 8]);
+  ByteCursor record(bytes, "its zip directory", end64);
   expect_signature(record, signature::end64);
-  record.take(36);
-  return {record.number<std::uint64_t>(), record.number<std::uint64_t>()};
+  Region{record.number<std::uint64_t>(), record.position()}.ending_at(end - locator_size);
+  record.take(28);
+  return Region{record.number<std::uint64_t>(), record.number<std::uint64_t>()}.ending_at(end64);
 }
 
 std::string_view zip64_values(std::string_view extra) {
@@ -79,12 +86,16 @@ Entry read_central_header(std::string_view bytes, ByteCursor& directory) {
   }
   entry.deflated = method == 8;
 
-  // Only the lengths of the local header are used: streaming writers leave its sizes zero.
+  // Streaming writers leave the sizes in the local header zero.
   ByteCursor local(bytes, "a zip member", offset);
   expect_signature(local, signature::local);
   local.take(22);
-  const std::uint64_t local_name_length = local.number<std::uint16_t>();
-  local.take(local_name_length + local.number<std::uint16_t>());
+  const auto local_name_length = local.number<std::uint16_t>();
+  const auto local_extra_length = local.number<std::uint16_t>();
+  // No CRC covers a name.
+  if (const std::string_view local_name = local.take(local_name_length); local_name != entry.name)
+    throw Malformed("one member is named both ", quote(entry.name), " and ", quote(local_name));
+  local.take(local_extra_length);
   entry.stored = local.take(stored_size);
   if (entry.deflated ? entry.size / best_deflate_ratio > stored_size : entry.size != stored_size)
     throw Malformed("its member ", quote(entry.name), " cannot hold ", entry.size, " bytes in ", stored_size);
@@ -98,7 +109,7 @@ bool recognise(std::string_view bytes) {
 }
 
 std::vector<Entry> entries(std::string_view bytes) {
-  const CentralDirectory place = find_directory(bytes);
+  const Region place = find_directory(bytes);
   ByteCursor directory(bytes, "its zip directory", place.offset);
   std::vector<Entry> found;
   std::vector<std::string_view> ranges;

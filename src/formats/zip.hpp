@@ -16,6 +16,8 @@ inline constexpr std::string_view local = "PK\3\4", central = "PK\1\2", end = "P
                                   locator64 = "PK\6\7";
 }
 
+inline constexpr std::uint64_t best_deflate_ratio = 1032;
+
 struct Entry {
   std::string_view name;
   /// As it lies in the archive.

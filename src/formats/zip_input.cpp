@@ -1,13 +1,27 @@
 #include "formats/zip_input.hpp"
 
+#include <zlib.h>
+
 #include "formats/refusal.hpp"
 #include "model/memory.hpp"
 
 namespace mstore::zip {
+namespace {
+
+/// torch writes zero when it is told not to compute CRCs.
+bool has_crc(const Entry& entry) {
+  return entry.crc != 0;
+}
+
+}  // namespace
 
 Buffer Input::buffer(const Entry& entry) {
   constexpr std::uint64_t most_inflated = std::uint64_t{4} << 30;
-  if (!entry.deflated) return file_.buffer(entry.stored);
+  if (!entry.deflated) {
+    if (has_crc(entry)) inputs_.add_member({&file_, entry.name, entry.stored, entry.crc});
+    checksummed_ &= has_crc(entry) || entry.size == 0;
+    return file_.buffer(entry.stored);
+  }
   if ((inflated_ += entry.size) > most_inflated) {
     throw Unholdable("it passes the limit of ", most_inflated,
                      " bytes on members that must be inflated in memory; zip it again without compression");
@@ -15,6 +29,14 @@ Buffer Input::buffer(const Entry& entry) {
   Buffer memory = allocate(entry.size, true);
   reader(entry)->read(0, {memory.data, entry.size});
   return memory;
+}
+
+Buffer Input::checked_buffer(const Entry& entry) {
+  if (entry.deflated) return buffer(entry);
+  if (has_crc(entry) &&
+      entry.crc != crc32_z(0, reinterpret_cast<const Bytef*>(entry.stored.data()), entry.size))
+    throw Malformed("its member ", quote(entry.name), " fails its CRC");
+  return file_.buffer(entry.stored);
 }
 
 std::shared_ptr<const ByteReader> Input::reader(const Entry& entry) const {

@@ -28,6 +28,7 @@ void check_node(std::size_t index, const GraphNode& node) {
   };
   if (node.op.empty()) refuse(" has no operator; a variable's is 'null'");
   if (node.is_variable() && !node.inputs.empty()) refuse(" is a variable, and has inputs");
+  if (node.is_variable() && node.outputs > 1) refuse(" is a variable, and has more than one output");
   if (node.is_custom() && graph::attribute_of(node, "op_type").empty())
     refuse(" is Custom, and has no op_type attribute to name its operator");
   const auto is_text = [](const auto& pair) { return is_utf8(pair.first) && is_utf8(pair.second); };

@@ -7,7 +7,8 @@
 
 #include "mstore/graph.hpp"
 
-// What a graph does not say about MXNet's own operators.
+// What a graph does not say about MXNet's own operators. Imports fill in missing counts and inputs from
+// here, so changing an answer changes the ids that existing files give.
 namespace mstore::graph {
 
 /// An operator's inputs in order. The last `auxiliary` of them are updated in place.

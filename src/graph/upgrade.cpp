@@ -21,8 +21,8 @@ constexpr std::array<std::string_view, 5> hidden_words = {"ctx_group", "lr_mult"
 
 class Upgrade {
  public:
-  Upgrade(const Graph& graph, std::int64_t version)
-      : graph_(graph), version_(version), nodes_(graph.nodes()) {}
+  Upgrade(const Graph& graph, std::int64_t version, Registrations registrations)
+      : graph_(graph), version_(version), registrations_(registrations), nodes_(graph.nodes()) {}
 
   Graph run() {
     for (std::size_t id = 0; id < graph_.nodes().size(); ++id) upgrade_node(id);
@@ -42,11 +42,11 @@ class Upgrade {
     const bool moves = renames && has_input_keys(node);
     Signature signature = builtin_signature(node);
     if (node.is_custom() && (moves || node.outputs == 0 || version_ < lists_states)) {
-      if (const auto instance = try_create(node)) {
+      if (const auto instance = registrations_ == Registrations::use ? try_create(node) : nullptr) {
         signature = signature_of(*instance);
         if (node.outputs == 0) node.outputs = static_cast<std::uint32_t>(instance->list_outputs().size());
       } else {
-        unfinished_ |= version_ < lists_states;
+        unfinished_ |= moves || version_ < lists_states;
       }
     }
     if (moves) move_input_keys(node, signature);
@@ -116,6 +116,7 @@ class Upgrade {
 
   const Graph& graph_;
   const std::int64_t version_;
+  const Registrations registrations_;
   std::vector<GraphNode> nodes_;
   bool unfinished_ = false;
 };
@@ -129,15 +130,15 @@ std::optional<std::int64_t> integer_attribute(const Graph& graph, const std::str
   throw ArgumentError(cat("the graph's attribute ", quote(key), " must be an int"));
 }
 
-Graph upgrade(const Graph& graph, std::int64_t version) {
-  return Upgrade(graph, version).run();
+Graph upgrade(const Graph& graph, std::int64_t version, Registrations registrations) {
+  return Upgrade(graph, version, registrations).run();
 }
 
 Graph resume_upgrade(const Graph& graph) {
   const std::optional<std::int64_t> version = integer_attribute(graph, version_key);
   const bool finished = version >= has_last_axis &&
                         std::ranges::all_of(graph.nodes(), [](const auto& node) { return node.outputs > 0; });
-  return finished ? graph : upgrade(graph, version.value_or(current_version));
+  return finished ? graph : upgrade(graph, version.value_or(current_version), Registrations::use);
 }
 
 }  // namespace mstore::graph

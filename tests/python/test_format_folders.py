@@ -2,8 +2,10 @@ import argparse
 import bz2
 import io
 import lzma
+import shutil
 import tarfile
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -55,6 +57,25 @@ def test_a_true_tie_lists_the_candidates(tmp_path):
         torch.save({"w": torch.ones(2)}, tmp_path / name)
     with pytest.raises(mstore.FormatError, match=r"several sets.*'best\.pt', 'last\.pt'"):
         mstore.open_file(tmp_path)
+
+
+def test_shards_without_their_index_are_named(tmp_path):
+    safetensors.numpy.save_file({"a": np.ones(2)}, tmp_path / "model-00001-of-00002.safetensors")
+    with pytest.warns(mstore.LossWarning, match="one shard of several"):
+        mstore.open_file(tmp_path)
+    safetensors.numpy.save_file({"b": np.ones(2)}, tmp_path / "model-00002-of-00002.safetensors")
+    with pytest.raises(mstore.FormatError, match=r"include their \.index\.json"):
+        mstore.open_file(tmp_path)
+
+
+def test_only_the_top_folder_gives_the_graph(tmp_path):
+    model = Path(__file__).parent / "bigdl" / "float.bigdl"
+    shutil.copy(model, tmp_path)
+    assert mstore.open_file(tmp_path).graph == mstore.open_file(model).graph is not None
+    (tmp_path / "inner").mkdir()
+    shutil.move(tmp_path / model.name, tmp_path / "inner")
+    with pytest.warns(mstore.LossWarning, match="one graph"):
+        assert mstore.open_file(tmp_path).graph is None
 
 
 @pytest.mark.parametrize("name", ["pytorch_model.bin", "best.pt"])

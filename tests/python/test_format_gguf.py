@@ -61,6 +61,21 @@ def test_split_models_in_a_folder_and_with_a_part_missing(tmp_path):
     for name, cause in [("m-00001-of-00003.gguf", "00002-of-00003.gguf' is missing"), ("renamed.gguf", "name end in")]:
         with pytest.raises(mstore.FormatError, match=cause):
             mstore.open_file(tmp_path / name)
+    with pytest.raises(mstore.FormatError, match=r"00002-of-00003\.gguf' is missing"):
+        mstore.open_file(tmp_path)
+
+
+def test_a_folder_is_exported_as_gguf_unless_safetensors_is_asked_for(store, tmp_path):
+    (tmp_path / "in").mkdir()
+    tensors = {name: (np.ones((2, 34), np.uint8), Type.Q8_0) for name in "ab"}
+    write(tmp_path / "in" / "net.gguf", tensors, split_max_tensors=1)
+    version = store.import_model(tmp_path / "in", "m")
+    assert store.export_model("m", tmp_path / "out") == [str(tmp_path / "out" / "net.gguf")]
+    assert as_gguf_sees(tmp_path / "out" / "net.gguf") == as_gguf_sees(*sorted((tmp_path / "in").iterdir()))
+    assert mstore.open_file(tmp_path / "out").id == version.id
+    with pytest.warns(mstore.LossWarning):
+        written = store.export_model("m", f"{tmp_path}/other/", format="safetensors")
+    assert written == [str(tmp_path / "other" / "net.safetensors")]
 
 
 def test_every_tensor_type_exports_to_the_same_bytes(tmp_path):

@@ -119,6 +119,23 @@ def test_files_cut_short_are_refused(tmp_path):
             mstore.open_file(path)
 
 
+@pytest.mark.parametrize(("save", "cause"), [(np.save, "several arrays"), (np.savez, "several archives")])
+def test_a_second_save_into_one_open_file_is_refused(tmp_path, save, cause):
+    with (tmp_path / "a").open("wb") as file:
+        for value in (1, 2):
+            save(part := io.BytesIO(), np.full(3, value))
+            file.write(part.getvalue())
+    with pytest.raises(mstore.Error, match=cause):
+        mstore.open_file(tmp_path / "a")
+
+
+def test_a_changed_name_is_refused(tmp_path):
+    np.savez(path := tmp_path / "a.npz", weight=np.ones(2))
+    path.write_bytes(b"height".join(path.read_bytes().rsplit(b"weight", 1)))
+    with pytest.raises(mstore.FormatError, match=r"both 'height\.npy' and 'weight\.npy'"):
+        mstore.open_file(path)
+
+
 @pytest.mark.parametrize("descr", ["[('bfloat16', '<u2')]", "'<b2'"])
 def test_mxnets_bfloat16(tmp_path, descr):
     array = np.array([1.5, -2], ml_dtypes.bfloat16)

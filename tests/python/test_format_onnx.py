@@ -109,6 +109,19 @@ def test_changed_weights_and_metadata_reach_the_runtime(store, tmp_path, subfold
     assert mstore.open_file(tmp_path / "out.onnx").metadata == {"note": "doubled"}
 
 
+@pytest.mark.parametrize("graph", [affine(), model_of([])], ids=["weights", "none"])
+def test_a_folder_is_exported_as_onnx(store, tmp_path, graph):
+    names = ["config.json", "decoder/net.onnx", "model.onnx"]
+    (tmp_path / "in" / "decoder").mkdir(parents=True)
+    (tmp_path / "in" / names[0]).write_text("{}")
+    onnx.save(affine(), tmp_path / "in" / names[1], save_as_external_data=True, location="w.bin")
+    onnx.save(graph, tmp_path / "in" / names[2])
+    version = store.import_model(tmp_path / "in", "m")
+    assert store.export_model("m", out := tmp_path / "out") == [str(out / name) for name in names]
+    assert [onnx.load(out / name) for name in names[1:]] == [affine(), graph]
+    assert mstore.open_file(out).id == version.id
+
+
 def test_a_tensor_that_no_longer_fits_the_graph_is_refused(store, tmp_path):
     onnx.save(affine(), tmp_path / "m.onnx")
     version = store.import_model(tmp_path / "m.onnx", "m")

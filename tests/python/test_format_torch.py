@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.utils.serialization
+import transformers
 
 import mstore
 
@@ -123,7 +124,9 @@ def test_deflated_big_endian_and_unchecksummed_archives(saved):
     swapped = {"byteorder": b"big", "data/0": np.arange(6, dtype=">f4").tobytes()}
     assert_same(mstore.load_file(rezip(saved(tree), swapped)), tree)
     with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
-        assert_same(mstore.load_file(saved(tree)), tree)
+        assert_same(mstore.load_file(saved(tree), verify=True), tree)
+    with pytest.raises(mstore.FormatError, match="byte order is 'bag'"):
+        mstore.open_file(rezip(saved(tree), {"byteorder": b"bag"}))
 
 
 def test_values_that_become_plainer_are_named(saved):
@@ -184,14 +187,58 @@ def test_torchscript_and_plain_pickles_are_named(tmp_path):
             mstore.open_file(tmp_path / name)
 
 
-def test_shards(tmp_path):
-    tree = {"b": torch.ones(2), "a": torch.zeros(3)}
-    shards = {name: f"pytorch_model-0000{i}-of-00002.bin" for i, name in enumerate(tree, 1)}
-    for name, shard in shards.items():
-        torch.save({name: tree[name]}, tmp_path / shard)
-    (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": shards}))
-    assert_same(mstore.load_file(tmp_path), tree)
-    assert not mstore.open_file(tmp_path).files
+def test_shards_are_exported_as_safetensors_shards(store, tmp_path):
+    config = transformers.GPT2Config(n_layer=1, n_head=1, n_embd=8, n_positions=4, vocab_size=10)
+    config.save_pretrained(folder := tmp_path / "in")
+    tree = dict(transformers.GPT2Model(config).state_dict())
+    shards = {name: f"pytorch_model-0000{i % 2 + 1}-of-00002.bin" for i, name in enumerate(tree)}
+    for shard in set(shards.values()):
+        torch.save({name: tree[name] for name in tree if shards[name] == shard}, folder / shard)
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shards}))
+    assert_same(mstore.load_file(folder), tree)
+
+    written = store.export_model(store.import_model(folder, "m"), out := tmp_path / "out")
+    names = ["config.json", *(f"model-0000{i}-of-00002.safetensors" for i in (1, 2)), "model.safetensors.index.json"]
+    assert written == [str(out / name) for name in names]
+    assert_same(dict(transformers.GPT2Model.from_pretrained(out).state_dict()), tree)
+
+
+def test_the_advice_for_a_namespace_works(saved):
+    path = saved({"args": argparse.Namespace(lr=0.5), "w": torch.ones(1)})
+    with pytest.raises(mstore.UnsupportedError, match=r"torch\.load\(path, weights_only=False\).*vars\(x\)"):
+        mstore.open_file(path)
+    tree = torch.load(path, weights_only=False)
+    assert mstore.load_file(saved(tree | {"args": vars(tree["args"])})) == {"args": {"lr": 0.5}, "w": 1}
+
+
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[::2], torch.conj], ids=["whole", "gaps", "conj"])
+def test_a_crc_covers_every_view_and_all_of_a_long_storage(saved, view):
+    waves = torch.zeros(2_200_000, dtype=torch.cfloat)
+    waves[-2] = 1234.5
+    path = saved({"sound": torch.ones(2), "v": view(waves)})
+    mstore.open_file(path, verify=True)
+    path.write_bytes(path.read_bytes().replace(np.float32(1234.5).tobytes(), b"flip"))
+    with pytest.raises(mstore.CorruptError, match=r"cannot read 'v': .*CRC"):
+        mstore.open_file(path, verify=True)
+
+
+def test_views_cannot_expand_a_file_without_bound(saved):
+    windows = torch.zeros(1000).as_strided([4] * 20, list(range(2, 22)))
+    for view in (windows, torch.ones(1, dtype=torch.cfloat).expand(1 << 40).conj()):
+        with pytest.raises(mstore.UnsupportedError, match="views expand to"):
+            mstore.open_file(saved(view))
+    assert mstore.load_file(saved(torch.ones(1).expand(1 << 40))).shape == (1 << 40,)
+
+
+def test_a_second_save_into_one_open_file_is_named(tmp_path):
+    for zipped in (True, False):
+        with (tmp_path / f"{zipped}.pt").open("wb") as file:
+            for value in (1.0, 2.0):
+                torch.save(torch.tensor(value), file, _use_new_zipfile_serialization=zipped)
+    with pytest.raises(mstore.FormatError, match="several archives"):
+        mstore.open_file(tmp_path / "True.pt")
+    with pytest.warns(mstore.LossWarning, match="only the first save"):
+        assert mstore.load_file(tmp_path / "False.pt") == 1
 
 
 @pytest.mark.long

@@ -169,6 +169,7 @@ def test_a_long_chain_needs_no_stack(store):
         ({"control_deps": [7]}, "refers to node 7"),
         ({"inputs": [[-1, 0]]}, "out of range"),
         ({"inputs": [[0, 1]]}, "uses output 1"),
+        ({"inputs": [[0.0, 0]]}, "inputs has 0.0 in place of a whole number"),
         ({"inputs": [[0]]}, "must be"),
         ({"attrs": {"k": 1}}, "must be a string"),
         ({"op": "Custom"}, "op_type"),
@@ -180,6 +181,16 @@ def test_a_bad_node_is_named(node, cause):
     nodes = [{"op": "null", "name": "x"}, {"op": "relu", "name": "culprit"} | node]
     with pytest.raises(mstore.FormatError, match=rf"node 1 \('culprit'\).*{cause}"):
         Graph.from_json(symbol(nodes, [[1, 0]]))
+
+
+def test_a_variable_has_one_output():
+    with pytest.raises(mstore.ArgumentError, match=r"'x'.*more than one output"):
+        Graph([GraphNode("null", "x", outputs=2)], [(0, 0)])
+
+
+def test_a_symbol_may_use_a_shard_indexs_word(tmp_path):
+    (tmp_path / "s.json").write_text(symbol([{"op": "null", "name": "weight_map"}], [[0, 0]]))
+    assert mstore.open_file(tmp_path / "s.json").graph.nodes[0].name == "weight_map"
 
 
 def test_unused_nodes_are_dropped_with_a_warning():

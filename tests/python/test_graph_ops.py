@@ -49,14 +49,29 @@ def test_repeated_upgrades_leave_the_registration_alone(tmp_path):
     ops.register("clip", Clip)
     (tmp_path / "old.json").write_text(OLD)
     for _ in range(4):
-        with mstore.open_file(tmp_path / "old.json") as model:
-            graph = model.graph
+        graph = Graph.load(tmp_path / "old.json")
         seen = {graph.nodes[i].name: instance.attrs for i, instance in graph.instantiate().items()}
         assert seen == {f"clip{i}": {"limit": str(i)} for i in range(3)}
         assert [node.name for node in graph.nodes[:4]] == ["x", "clip0_scale", "clip0_seen0", "clip0"]
         assert graph.nodes[3].outputs == 2
         assert "clip" in ops.names()
         assert Clip.created == Clip.destroyed > 0
+
+
+@pytest.mark.parametrize("version", [800, 903, 10901])
+@pytest.mark.parametrize("source", ["m-symbol.json", "m-0000.params", ""])
+def test_a_files_id_does_not_depend_on_the_registry(store, tmp_path, source, version):
+    nodes = [*NODES[:3], NODES[3] | {"attrs": {"data_lr_mult": "2"}, "inputs": [[0, 0]]}]
+    heads, attrs = [[2, 0], [3, 0]], {"mxnet_version": ["int", version]}
+    text = json.dumps({"nodes": nodes, "arg_nodes": [0], "heads": heads, "attrs": attrs})
+    (folder := tmp_path / "in").mkdir()
+    mstore.mxnet.export(store.open(store.save("m", {"arg:x": np.ones(1)})), folder / "m")
+    (folder / "m-symbol.json").write_text(text)
+    before = store.import_model(folder / source, "m")
+    ops.register("clip", Clip)
+    assert store.import_model(folder / source, "m").id == before.id
+    assert Clip.created == 0
+    assert store.open("m").graph.to_json() == Graph.from_json(text).to_json()
 
 
 def test_a_name_is_replaced_only_on_request():

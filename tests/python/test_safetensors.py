@@ -184,3 +184,14 @@ def test_a_wrong_index_is_refused(snapshot, shard, cause):
     index.write_text(index.read_text().replace("model-2-of-2.safetensors", shard))
     with pytest.raises(mstore.FormatError, match=cause):
         mstore.open_file(index)
+
+
+def test_an_index_as_editors_save_it(snapshot):
+    index = snapshot / "model.safetensors.index.json"
+    text, expected = json.dumps(json.loads(index.read_text()), indent=2), mstore.open_file(index).id
+    index.write_text(text.replace('"model-', '"./model-'), encoding="utf-8-sig", newline="\r\n")
+    assert mstore.open_file(index).id == expected
+    for data, cause in [(text.encode("utf-16"), "UTF-16"), (text.encode()[:-1] + b",}", "line 9.*comma")]:
+        index.write_bytes(data)
+        with pytest.raises(mstore.FormatError, match=cause):
+            mstore.open_file(index)

@@ -163,7 +163,7 @@ int run_export(const Arguments& arguments) {
 }
 
 int run_convert(const Arguments& arguments) {
-  const Model model = open_path(arguments.first, Mode::readonly, arguments.select);
+  const Model model = open_to_copy(arguments.first, arguments.select);
   if (!arguments.quantize) return report_paths(arguments, write_out(arguments, model));
   const auto [quantized, report] = quantize_model(model, arguments.first);
   return report_quantized(arguments, report, write_out(arguments, quantized));

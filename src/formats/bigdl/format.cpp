@@ -13,10 +13,6 @@ namespace {
 
 constexpr std::string_view java_magic{"\xac\xed\0\x05", 4};
 
-bool recognise(std::string_view bytes) {
-  return is_weight_file(bytes) || bytes.starts_with(java_magic) || is_module(bytes);
-}
-
 Contents read_model(const InputFile& model, const InputFile* weights, Inputs& inputs) {
   Storages storages;
   Layer root = parse_module(model, storages);
@@ -34,6 +30,12 @@ Contents read_model(const InputFile& model, const InputFile* weights, Inputs& in
   return contents;
 }
 
+}  // namespace
+
+bool recognise(std::string_view bytes) {
+  return is_weight_file(bytes) || bytes.starts_with(java_magic) || is_module(bytes);
+}
+
 Contents read(const InputFile& input, Inputs& inputs) {
   if (input.bytes().starts_with(java_magic)) {
     input.fail(
@@ -47,13 +49,6 @@ Contents read(const InputFile& input, Inputs& inputs) {
   }
   input.fail(
       "it holds a BigDL model's weights without their names; open the model file that was saved with it");
-}
-
-}  // namespace
-
-std::vector<Format> formats() {
-  // Not ".model", which in a folder is most often a tokeniser.
-  return {{"bigdl", {".bigdl"}, recognise, read, nullptr}};
 }
 
 }  // namespace mstore::bigdl

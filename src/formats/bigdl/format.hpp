@@ -1,9 +1,12 @@
 #pragma once
 
-#include "formats/registry.hpp"
+#include "formats/input.hpp"
 
+/// What BigDL's `saveModule` writes, as one file or two.
 namespace mstore::bigdl {
 
-std::vector<Format> formats();
+bool recognise(std::string_view bytes);
+/// Either of two files gives the whole.
+Contents read(const InputFile& input, Inputs& inputs);
 
 }  // namespace mstore::bigdl

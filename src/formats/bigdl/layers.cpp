@@ -1,6 +1,7 @@
 #include "formats/bigdl/layers.hpp"
 
 #include "base/text.hpp"
+#include "mstore/limits.hpp"
 
 namespace mstore::bigdl {
 namespace {
@@ -18,12 +19,23 @@ const std::vector<std::string>& setting(const Layer& layer, const std::string& n
 /// it.
 class Wiring {
  public:
-  explicit Wiring(const Layer& root) { heads_ = run(root, {add({.name = "input"})}); }
+  /// `text_bytes` counts for all the subgraphs together.
+  Wiring(const Layer& root, std::uint64_t& text_bytes) : text_bytes_(text_bytes) {
+    heads_ = run(root, {add({.name = "input"})});
+  }
 
   Graph finish() && { return {std::move(nodes_), std::move(heads_)}; }
 
  private:
+  /// A long name may be repeated for each of many edges.
+  void spend(std::string_view text) {
+    constexpr std::uint64_t most = limits::text_bytes / 4;
+    if ((text_bytes_ += text.size()) > most)
+      throw ArgumentError(cat("its names pass the limit of ", most, " bytes"));
+  }
+
   GraphEntry add(GraphNode node) {
+    spend(node.name);
     nodes_.push_back(std::move(node));
     return {static_cast<std::uint32_t>(nodes_.size() - 1)};
   }
@@ -91,7 +103,7 @@ class Wiring {
     add_parameters(layer, inputs);
     GraphNode node = node_for(layer, std::move(inputs));
     for (const auto* inner : {&layer.children, &layer.held}) {
-      for (const Layer& part : *inner) node.subgraphs.push_back(Wiring(part).finish());
+      for (const Layer& part : *inner) node.subgraphs.push_back(Wiring(part, text_bytes_).finish());
     }
     return add(std::move(node));
   }
@@ -128,6 +140,7 @@ class Wiring {
       const std::size_t i = ready[done];
       const Layer& layer = layers[i];
       for (const std::string& name : layer.predecessors) {
+        spend(layer.name);
         const std::vector<std::string>& edge = setting(graph, cat(layer.name, "_edges/", name));
         const GraphEntry result = results[find(name)];
         fed[i].push_back(edge.empty() || edge[0] == "-1" ? result
@@ -144,6 +157,7 @@ class Wiring {
     return outputs;
   }
 
+  std::uint64_t& text_bytes_;
   std::vector<GraphNode> nodes_;
   Entries outside_;
   Entries heads_;
@@ -152,7 +166,8 @@ class Wiring {
 }  // namespace
 
 Graph graph_of(const Layer& root) {
-  return Wiring(root).finish();
+  std::uint64_t text_bytes = 0;
+  return Wiring(root, text_bytes).finish();
 }
 
 }  // namespace mstore::bigdl

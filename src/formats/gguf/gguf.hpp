@@ -11,6 +11,7 @@ inline constexpr std::string_view quantized_kind = "gguf.quantized";
 bool recognise(std::string_view bytes);
 /// Any part of a split model gives the whole.
 Contents read(const InputFile& input, Inputs& inputs);
+void write_tree(const std::string& path, Value tree, const Dict& metadata);
 std::vector<std::string> write(const Model& model, const std::string& path);
 
 }  // namespace mstore::gguf

@@ -21,12 +21,9 @@ class FileWriter {
  public:
   explicit FileWriter(const std::string& path) : path_(path) {}
 
-  void write(const Model& model) {
-    Value tree = model.tree();
+  void write(Value tree, const Dict& metadata) {
     unwrap_blocks(tree, "");
     const std::vector<NamedTensor> tensors = flatten_for("GGUF", tree);
-    warn_dropped("a GGUF file", "attached files", model.file_names());
-    const Dict metadata = model.metadata();
     const std::uint32_t alignment = alignment_in(metadata).value_or(0);
     if (alignment == 0) refuse(cat("its ", alignment_key, " is not a power of two; correct that metadata"));
 
@@ -144,8 +141,13 @@ class FileWriter {
 
 }  // namespace
 
+void write_tree(const std::string& path, Value tree, const Dict& metadata) {
+  FileWriter(path).write(std::move(tree), metadata);
+}
+
 std::vector<std::string> write(const Model& model, const std::string& path) {
-  FileWriter(path).write(model);
+  warn_dropped("a GGUF file", "attached files (a folder can)", model.file_names());
+  write_tree(path, model.tree(), model.metadata());
   return {path};
 }
 

@@ -5,7 +5,6 @@
 
 #include "base/report.hpp"
 #include "base/text.hpp"
-#include "formats/folder_layout.hpp"
 #include "formats/mxnet/arrays.hpp"
 #include "formats/mxnet/symbol.hpp"
 #include "graph/operator_table.hpp"
@@ -108,10 +107,8 @@ ArrayList arrays_to_write(const Model& model, const std::optional<Graph>& symbol
   const Dict metadata = model.metadata();
   list.numpy_shapes = needs_numpy_shapes(metadata, symbol, list);
 
-  std::vector<std::string> keys;
-  for (const Member& member : metadata.members) keys.push_back(key_text(member.key));
+  std::vector<std::string> keys = exported_keys(metadata);
   std::erase(keys, numpy_shapes_key);
-  std::erase(keys, FolderLayout::metadata_key);
   warn_dropped("mxnet", "metadata", keys);
   warn_dropped("mxnet", "attached files", model.file_names());
   return list;
@@ -152,7 +149,7 @@ std::optional<std::string> symbol_path_for(const std::string& params_path) {
 void attach_symbol(const std::string& params_path, Contents& contents) {
   const std::optional<std::string> path = symbol_path_for(params_path);
   if (!contents.attachments.graph && path && os::status(*path))
-    contents.attachments.graph = Graph::load(*path);
+    contents.attachments.graph = read_symbol(InputFile(os::File::open(*path)));
 }
 
 ExportOptions options_for(const Model& model, const std::string& destination, ExportOptions options) {

@@ -15,10 +15,13 @@ bool is_params(std::string_view bytes) {
   return !bytes.empty() && magic.starts_with(bytes.substr(0, magic.size()));
 }
 
+/// A shard index may name a tensor "nodes", and a symbol may name a node "weight_map".
 bool is_symbol(std::string_view bytes) {
-  return looks_like_json(bytes) && bytes.find(R"("nodes")") != std::string_view::npos &&
-         bytes.find(R"("weight_map")") == std::string_view::npos;
+  const auto has = [&](std::string_view word) { return bytes.find(word) != std::string_view::npos; };
+  return looks_like_json(bytes) && has(R"("nodes")") && (has(R"("arg_nodes")") || !has(R"("weight_map")"));
 }
+
+}  // namespace
 
 bool recognise(std::string_view bytes) {
   return is_params(bytes) || is_symbol(bytes);
@@ -26,19 +29,13 @@ bool recognise(std::string_view bytes) {
 
 Contents read(const InputFile& input, Inputs& /*inputs*/) {
   if (is_params(input.bytes())) return read_params(input);
-  return {"mxnet", Dict(), {.graph = read_symbol(input.bytes(), input.path())}};
+  return {"mxnet", Dict(), {.graph = read_symbol(input)}};
 }
 
 std::vector<std::string> write(const Model& model, const std::string& path) {
   const ExportedPaths paths = write_checkpoint(model, path, options_for(model, path, {}));
   if (!paths.symbol_path) return {paths.params_path};
   return {*paths.symbol_path, paths.params_path};
-}
-
-}  // namespace
-
-std::vector<Format> formats() {
-  return {{"mxnet", {".params"}, recognise, read, write}};
 }
 
 }  // namespace mstore::mxnet

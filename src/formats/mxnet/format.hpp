@@ -1,9 +1,13 @@
 #pragma once
 
-#include "formats/registry.hpp"
+#include "formats/input.hpp"
 
+/// A list of arrays, or a symbol JSON.
 namespace mstore::mxnet {
 
-std::vector<Format> formats();
+bool recognise(std::string_view bytes);
+Contents read(const InputFile& input, Inputs& inputs);
+/// `path` is a prefix, unless it names the `.params` file.
+std::vector<std::string> write(const Model& model, const std::string& path);
 
 }  // namespace mstore::mxnet

@@ -1,15 +1,15 @@
 #pragma once
 
 #include <string>
-#include <string_view>
 
+#include "formats/input.hpp"
 #include "mstore/graph.hpp"
 
 // The symbol JSON.
 namespace mstore::mxnet {
 
-/// Also upgrades. `origin` is what a `FormatError` names.
-Graph read_symbol(std::string_view text, const std::string& origin);
+/// Also upgrades, as far as that needs no registered operator.
+Graph read_symbol(const InputFile& input);
 
 /// The graph that every way of serialising writes.
 Graph graph_to_write(const Graph& graph, bool remove_amp_cast);

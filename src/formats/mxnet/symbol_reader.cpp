@@ -52,10 +52,13 @@ class Fields {
     return has(key) ? typed<Dict>(get(key), key, "an object").members : std::span<const Member>();
   }
 
-  std::uint32_t index(const Value& value) const {
-    const std::int64_t number = typed<std::int64_t>(value, "an index", "a whole number");
-    if (number < 0 || number > UINT32_MAX) refuse(cat("the index ", number, " is out of range"));
-    return static_cast<std::uint32_t>(number);
+  std::uint32_t index(const Value& value, std::string_view key) const {
+    const auto* number = value.get_if<std::int64_t>();
+    if (number == nullptr)
+      refuse(cat(key, " has ", printable(to_json(value).substr(0, 40)), " in place of a whole number"));
+    if (*number < 0 || *number > UINT32_MAX)
+      refuse(cat("the index ", *number, " in ", key, " is out of range"));
+    return static_cast<std::uint32_t>(*number);
   }
 
   std::vector<GraphEntry> entries(const std::string& key) const {
@@ -64,7 +67,8 @@ class Fields {
       const std::vector<Value>& items = typed<List>(entry, "an entry", "a list").items;
       if (items.size() != 2 && items.size() != 3)
         refuse(cat("an entry of ", key, " must be [node, output] or [node, output, version]"));
-      all.push_back({index(items[0]), index(items[1]), items.size() == 3 ? index(items[2]) : 0});
+      all.push_back(
+          {index(items[0], key), index(items[1], key), items.size() == 3 ? index(items[2], key) : 0});
     }
     return all;
   }
@@ -89,7 +93,8 @@ GraphNode read_node(const Value& object, std::string place, std::size_t& unused)
       node.attrs[key_text(name)] = value.as<std::string>();
     }
   }
-  for (const Value& id : fields.optional_list("control_deps")) node.control_deps.push_back(fields.index(id));
+  for (const Value& id : fields.optional_list("control_deps"))
+    node.control_deps.push_back(fields.index(id, "control_deps"));
   for (const Value& subgraph : fields.optional_list("subgraphs")) {
     node.subgraphs.push_back(read_scope(
         subgraph, cat("in subgraph ", node.subgraphs.size(), " of ", fields.place(), ", "), unused));
@@ -124,7 +129,8 @@ void take_output_counts(const Fields& fields, std::vector<GraphNode>& nodes) {
   if (totals.size() != nodes.size() + 1) return;
   std::vector<std::uint32_t> counts;
   for (std::size_t i = 0; i < nodes.size(); ++i) {
-    const std::int64_t count = std::int64_t{fields.index(totals[i + 1])} - fields.index(totals[i]);
+    const std::int64_t count =
+        std::int64_t{fields.index(totals[i + 1], "node_row_ptr")} - fields.index(totals[i], "node_row_ptr");
     if (count < 1 || (nodes[i].is_variable() && count != 1)) return;
     counts.push_back(static_cast<std::uint32_t>(count));
   }
@@ -137,7 +143,7 @@ Graph read_scope(const Value& object, const std::string& owner, std::size_t& unu
   for (const Value& node : fields.list("nodes"))
     nodes.push_back(read_node(node, cat(owner, "node ", nodes.size()), unused));
   for (const Value& item : fields.list("arg_nodes")) {
-    const std::uint32_t id = fields.index(item);
+    const std::uint32_t id = fields.index(item, "arg_nodes");
     if (id >= nodes.size()) fields.refuse(cat("arg_nodes names node ", id, ", and there are ", nodes.size()));
     if (!nodes[id].is_variable())
       fields.refuse(cat("arg_nodes names ", graph::node_text(id, nodes[id]), ", which is not a variable"));
@@ -157,9 +163,7 @@ Graph read_scope(const Value& object, const std::string& owner, std::size_t& unu
   }
 }
 
-}  // namespace
-
-Graph read_symbol(std::string_view text, const std::string& origin) {
+Graph parse_symbol(std::string_view text, const std::string& origin, graph::Registrations registrations) {
   try {
     std::size_t unused = 0;
     const Graph read = read_scope(parse_json(text, origin), "", unused);
@@ -167,19 +171,28 @@ Graph read_symbol(std::string_view text, const std::string& origin) {
       report_warning(
           cat(quote(origin), " has nodes that no output needs; as in MXNet, ", unused, " left out"));
     return graph::upgrade(
-        read, graph::integer_attribute(read, graph::version_key).value_or(graph::unstamped_version));
+        read, graph::integer_attribute(read, graph::version_key).value_or(graph::unstamped_version),
+        registrations);
   } catch (const ArgumentError& error) {
     throw FormatError(cat("cannot read ", quote(origin), ": ", error.what()));
+  } catch (const UnsupportedError& error) {
+    throw UnsupportedError(cat("cannot read ", quote(origin), ": ", error.what()));
   }
+}
+
+}  // namespace
+
+Graph read_symbol(const InputFile& input) {
+  return parse_symbol(input.bytes(), input.path(), graph::Registrations::ignore);
 }
 
 }  // namespace mstore::mxnet
 
 mstore::Graph mstore::Graph::from_json(std::string_view text) {
-  return mxnet::read_symbol(text, "the symbol");
+  return mxnet::parse_symbol(text, "the symbol", graph::Registrations::use);
 }
 
 mstore::Graph mstore::Graph::load(const std::filesystem::path& path) {
   const InputFile input(os::File::open(os::absolute(path)));
-  return mxnet::read_symbol(input.bytes(), input.path());
+  return mxnet::parse_symbol(input.bytes(), input.path(), graph::Registrations::use);
 }

@@ -5,7 +5,7 @@
 #include <charconv>
 
 #include "formats/byte_cursor.hpp"
-#include "model/converted_view.hpp"
+#include "formats/input.hpp"
 #include "model/layout.hpp"
 
 namespace mstore::npy {
@@ -103,9 +103,8 @@ TensorView ArrayHeader::view(const Buffer& buffer, std::uint64_t offset) const {
   check_size(buffer.size - offset);
   Dims strides = contiguous_strides(fortran_order ? Dims(shape.rbegin(), shape.rend()) : shape);
   if (fortran_order) std::ranges::reverse(strides);
-  if (!big_endian || buffer.size == offset) return {buffer, offset, dtype, shape, strides};
-  for (std::int64_t& stride : strides) stride *= info(dtype).size();
-  return converted_view(buffer.data + offset, dtype, shape, strides, {.swap_bytes = true}, buffer.owner);
+  const TensorView stored(buffer, offset, dtype, shape, strides);
+  return big_endian && stored.size() > 0 ? converted_input(stored, {.swap_bytes = true}) : stored;
 }
 
 std::uint64_t data_offset(std::string_view preamble) {

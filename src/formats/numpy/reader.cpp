@@ -5,6 +5,7 @@
 #include "formats/numpy/array_header.hpp"
 #include "formats/numpy/numpy.hpp"
 #include "formats/zip_input.hpp"
+#include "model/layout.hpp"
 #include "model/numbers.hpp"
 
 namespace mstore::npy {
@@ -15,7 +16,12 @@ bool recognise(std::string_view bytes) {
 
 Contents read(const InputFile& input, Inputs& /*inputs*/) {
   const std::string_view bytes = input.bytes();
-  return {"npy", parse_header(bytes).view(input.buffer(bytes), data_offset(bytes)), {}};
+  const ArrayHeader header = parse_header(bytes);
+  const std::string_view elements = bytes.substr(data_offset(bytes));
+  const std::uint64_t size = checked_nbytes(header.dtype, header.shape).value_or(UINT64_MAX);
+  if (size < elements.size() && recognise(elements.substr(size)))
+    throw Unholdable("it holds several arrays, one after another; save them together with numpy.savez");
+  return {"npy", header.view(input.buffer(elements), 0), {}};
 }
 
 }  // namespace mstore::npy
@@ -94,6 +100,8 @@ Composite read_sparse(zip::Input& archive, const MemberFolder& folder) {
     const auto found = folder.find(cat(part, member_suffix));
     if (found != folder.end()) sparse.parts.append(part, read_member(archive, *found->second));
   }
+  // No tensor lies in it, so nothing else would check it.
+  archive.checked_buffer(*folder.at("shape.npy"));
   sparse.attrs.append("shape", sparse_shape(read_member(archive, *folder.at("shape.npy"))));
   return sparse;
 }
@@ -104,8 +112,8 @@ bool recognise(std::string_view bytes) {
   return bytes.starts_with(zip::signature::end) || zip::holds(bytes, member_suffix);
 }
 
-Contents read(const InputFile& input, Inputs& /*inputs*/) {
-  zip::Input archive(input);
+Contents read(const InputFile& input, Inputs& inputs) {
+  zip::Input archive(input, inputs);
   const auto folder_of = [](const zip::Entry& entry) {
     return entry.name.substr(0, entry.name.rfind('/') + 1);
   };
@@ -121,6 +129,9 @@ Contents read(const InputFile& input, Inputs& /*inputs*/) {
   if (!others.empty())
     report_warning(cat("skipped in ", quote(input.path()), ", not being arrays: ", quote_some(others)));
 
+  const auto contents_of = [&](Value whole) {
+    return Contents{"npz", std::move(whole), {}, archive.checksummed()};
+  };
   Dict tree;
   for (const zip::Entry& entry : archive.entries()) {
     if (!entry.name.ends_with(member_suffix)) continue;
@@ -130,11 +141,11 @@ Contents read(const InputFile& input, Inputs& /*inputs*/) {
       tree.append(std::string(entry.name.substr(0, entry.name.size() - member_suffix.size())),
                   read_member(archive, entry));
     } else if (&entry == folder.at("data.npy")) {
-      if (prefix.size() <= 1 && folders.size() == 1) return {"npz", read_sparse(archive, folder), {}};
+      if (prefix.size() <= 1 && folders.size() == 1) return contents_of(read_sparse(archive, folder));
       tree.append(std::string(prefix.substr(0, prefix.size() - 1)), read_sparse(archive, folder));
     }
   }
-  return {"npz", std::move(tree), {}};
+  return contents_of(std::move(tree));
 }
 
 }  // namespace mstore::npz

@@ -2,12 +2,10 @@
 
 #include "base/report.hpp"
 #include "formats/byte_cursor.hpp"
-#include "formats/folder_layout.hpp"
 #include "formats/numpy/array_header.hpp"
 #include "formats/numpy/numpy.hpp"
 #include "formats/output.hpp"
 #include "formats/zip.hpp"
-#include "model/names.hpp"
 
 namespace mstore {
 namespace {
@@ -15,12 +13,8 @@ namespace {
 /// Warns of all that NumPy's files have no place for.
 std::vector<NamedTensor> arrays_for(std::string_view format, const Model& model) {
   std::vector<NamedTensor> arrays = flatten_for(format, model.tree());
-  std::vector<std::string> keys;
   std::vector<std::string> records;
-  const Dict metadata = model.metadata();
-  for (const Member& member : metadata.members) keys.push_back(key_text(member.key));
-  std::erase(keys, FolderLayout::metadata_key);
-  warn_dropped(format, "metadata", keys);
+  warn_dropped(format, "metadata", exported_keys(model.metadata()));
   warn_dropped(format, "attached files", model.file_names());
   for (const NamedTensor& array : arrays) {
     if (array.tensor.dtype() == DType::bfloat16) records.push_back(array.name);

@@ -19,7 +19,9 @@ class ExternalFiles {
   ExternalFiles(const InputFile& model, Inputs& inputs) : model_(model), inputs_(inputs) {}
 
   Buffer data_of(const TensorProto& tensor, std::uint64_t nbytes) {
-    const std::uint64_t length = number(tensor, "length").value_or(nbytes);
+    // ONNX Runtime takes a length of zero as none.
+    const std::uint64_t given = number(tensor, "length").value_or(0);
+    const std::uint64_t length = given != 0 ? given : nbytes;
     const auto location = tensor.external_data.find("location");
     const InputFile& file = open(location == tensor.external_data.end() ? "" : location->second, tensor.name);
     return file.buffer(
@@ -77,10 +79,16 @@ class TensorNames {
     const bool entitled = place.top && base == tensor.name;
     while ((reserved_.contains(name) && !(entitled && name == base)) || !taken_.insert(name).second)
       name = cat(base, "#", 1 + ++repeats_[base]);
+    // Many tensors may take their names from one node.
+    if ((bytes_ += name.size()) > most_bytes)
+      throw Unholdable("its tensors' names pass the limit of ", most_bytes, " bytes");
     return name;
   }
 
  private:
+  static constexpr std::uint64_t most_bytes = limits::text_bytes / 4;
+
+  std::uint64_t bytes_ = 0;
   std::unordered_set<std::string> reserved_;
   std::unordered_set<std::string> taken_;
   std::unordered_map<std::string, std::size_t> repeats_;

@@ -5,8 +5,6 @@
 
 #include "base/arithmetic.hpp"
 #include "base/report.hpp"
-#include "formats/folder_layout.hpp"
-#include "formats/json.hpp"
 #include "formats/onnx/onnx.hpp"
 #include "formats/onnx/tensor_proto.hpp"
 #include "formats/refusal.hpp"
@@ -56,17 +54,11 @@ std::string skeleton_for(std::span<const NamedTensor> tensors, const std::string
 std::string with_metadata(std::string_view skeleton, const Dict& metadata) {
   Message added;
   std::unordered_set<std::string> keys;
-  std::vector<std::string> converted;
-  for (const Member& member : metadata.members) {
-    const std::string key = key_text(member.key);
-    if (key == FolderLayout::metadata_key) continue;
-    const auto* text = member.value.get_if<std::string>();
-    if (text == nullptr) converted.push_back(key);
-    added.add_entry(model_field::metadata_props, key, text != nullptr ? *text : to_json(member.value));
-    keys.insert(key);
+  const Dict strings = metadata_as_text("ONNX", metadata);
+  for (const Member& member : strings.members) {
+    added.add_entry(model_field::metadata_props, key_text(member.key), member.value.as<std::string>());
+    keys.insert(key_text(member.key));
   }
-  if (!converted.empty())
-    report_warning(cat("ONNX metadata holds only strings; written as JSON text: ", quote_some(converted)));
   std::string kept;
   for_each_field(skeleton, [&](const Field& field) {
     if (field.tag != model_field::metadata_props || !keys.contains(read_entry(field.payload).first))

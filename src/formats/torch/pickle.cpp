@@ -24,6 +24,7 @@ class PickleMachine {
 
   static constexpr std::size_t most_opcodes = limits::tree_nodes;
   static constexpr std::size_t longest_global = 256;
+  static constexpr std::size_t most_globals = 65536;
 
   /// Named as in Python's pickletools.
   enum class Op : std::uint8_t {
@@ -191,9 +192,11 @@ class PickleMachine {
     if (module == "__builtin__") module = "builtins";
     if (module == "numpy.core.multiarray") module = "numpy._core.multiarray";
     if (module == "numpy.core.numeric") module = "numpy._core.numeric";
+    std::set<std::string>& names = pickle_.global_names_;
     push({Kind::global, 0,
-          pickle_.global_names_.emplace_back(
-              cat(module.substr(0, longest_global), ".", name.substr(0, longest_global)))});
+          *names.insert(cat(module.substr(0, longest_global), ".", name.substr(0, longest_global))).first});
+    if (names.size() > most_globals)
+      throw Unholdable("its pickle passes the limit of ", most_globals, " classes and functions");
   }
 
   std::string_view line() {

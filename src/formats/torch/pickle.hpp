@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -56,13 +57,14 @@ class Pickle {
   const PickleNode& root() const { return *root_; }
   /// All of them, whether or not the root reaches them.
   const std::deque<PickleNode>& nodes() const { return nodes_; }
+  const std::set<std::string>& global_names() const { return global_names_; }
   std::uint64_t size() const { return size_; }
 
  private:
   friend class PickleMachine;
 
   std::deque<PickleNode> nodes_;
-  std::deque<std::string> global_names_;
+  std::set<std::string> global_names_;
   const PickleNode* root_ = nullptr;
   std::uint64_t size_ = 0;
 };

@@ -1,8 +1,7 @@
-#include <zlib.h>
-
 #include <algorithm>
 #include <map>
 
+#include "base/report.hpp"
 #include "formats/torch/arguments.hpp"
 #include "formats/torch/rebuild.hpp"
 #include "formats/torch/torch.hpp"
@@ -15,8 +14,8 @@ constexpr std::string_view pickle_member = "/data.pkl";
 /// The number that the first pickle of a legacy file holds.
 constexpr std::string_view legacy_magic = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 
-Value read_archive(const InputFile& input) {
-  zip::Input archive(input);
+Contents read_archive(const InputFile& input, Inputs& inputs) {
+  zip::Input archive(input, inputs);
   // Every member lies in one folder, which is named after the file as it was first saved.
   const zip::Entry& main = *std::ranges::min_element(archive.entries(), {}, [](const zip::Entry& entry) {
     return entry.name.ends_with(pickle_member) ? entry.name.size() : SIZE_MAX;
@@ -31,10 +30,7 @@ Value read_archive(const InputFile& input) {
                      "torch.jit.load(path).state_dict() with torch.save");
   }
 
-  const Buffer memory = archive.buffer(main);
-  // torch writes zero when it is told not to compute CRCs.
-  if (main.crc != 0 && main.crc != crc32_z(0, reinterpret_cast<const Bytef*>(memory.data), memory.size))
-    throw Malformed("its pickle fails its CRC");
+  const Buffer memory = archive.checked_buffer(main);
   ByteCursor cursor(text_of({memory.data, memory.size}), "its pickle");
   const Pickle pickle(cursor);
   check_globals(pickle);
@@ -46,8 +42,11 @@ Value read_archive(const InputFile& input) {
     if (member == members.end()) throw Malformed("the storage ", quote(key), " is missing");
     return unpacked[key] = archive.buffer(*member->second);
   };
-  const bool big_endian = members.contains("byteorder") && archive.head(*members.at("byteorder"), 8) == "big";
-  return rebuild(pickle, {find, big_endian}, input.path());
+  const std::string order =
+      members.contains("byteorder") ? archive.head(*members.at("byteorder"), 8) : "little";
+  if (order != "little" && order != "big") throw Malformed("its byte order is ", quote(order));
+  Value tree = rebuild(pickle, {find, order == "big"}, input.path());
+  return {"torch", std::move(tree), {}, archive.checksummed()};
 }
 
 /// Three pickles of preamble, the tree, the keys of its storages, and then each storage after its length.
@@ -76,6 +75,10 @@ Value read_legacy(const InputFile& input) {
       throw Malformed("the storage ", quote(key->text), " has no type, or an impossible size");
     buffers[dtype->first] = input.buffer(cursor.take(count * info(dtype->second).size()));
   }
+  if (!cursor.rest().empty()) {
+    report_warning(cat("only the first save in ", quote(input.path()), " is read; ", cursor.rest().size(),
+                       " bytes follow it"));
+  }
   const auto find = [&](std::string_view key) {
     if (!buffers.contains(key)) throw Malformed("the storage ", quote(key), " is missing");
     return buffers.at(key);
@@ -90,8 +93,9 @@ bool recognise(std::string_view bytes) {
          zip::holds(bytes, pickle_member);
 }
 
-Contents read(const InputFile& input, Inputs& /*inputs*/) {
-  return {"torch", zip::recognise(input.bytes()) ? read_archive(input) : read_legacy(input), {}};
+Contents read(const InputFile& input, Inputs& inputs) {
+  if (zip::recognise(input.bytes())) return read_archive(input, inputs);
+  return {"torch", read_legacy(input), {}};
 }
 
 }  // namespace mstore::torch

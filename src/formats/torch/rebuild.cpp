@@ -159,7 +159,8 @@ class Rebuilder {
     Value key = build(key_node);
     if (auto* text = key.get_if<std::string>()) return dict.append(std::move(*text), build(value));
     if (const auto* number = key.get_if<std::int64_t>()) return dict.append(*number, build(value));
-    throw Unholdable("a dict has a ", key.type_name(), " as a key, and mstore holds only str and int keys");
+    throw Unholdable("a dict has a ", key.type_name(), " as a key, and mstore holds only str and int keys; ",
+                     "load the file with torch, and save it with that dict's keys as strings");
   }
 
   Dict build_dict(const std::vector<PickleNode*>& pairs) {
@@ -400,19 +401,16 @@ class Rebuilder {
 
 void check_globals(const Pickle& pickle) {
   std::vector<std::string> refused;
-  std::set<std::string_view> seen;
-  for (const PickleNode& node : pickle.nodes()) {
-    const std::string_view name = node.text;
-    if (node.kind != Kind::global || !seen.insert(name).second) continue;
+  for (const std::string& name : pickle.global_names()) {
     if (!Rebuilder::handlers().contains(name) && !storage_dtype(name) && !named_dtype(name) &&
         !is_torch_constant(name) && !is_type_argument(name))
-      refused.emplace_back(name);
+      refused.push_back(name);
   }
   if (refused.empty()) return;
   throw Unholdable(
-      "its pickle needs ", quote_some(refused),
-      ", and mstore never runs code from a model; if you trust the file, load it with torch and save ",
-      "only tensors and plain values, such as a state_dict()");
+      "its pickle needs ", quote_some(refused), ", and mstore never runs code from a model; ",
+      "if you trust the file, read it with torch.load(path, weights_only=False), replace each such object ",
+      "by plain values (vars(x) for a Namespace, x.state_dict() for a module), and save it again");
 }
 
 Value rebuild(const Pickle& pickle, const Storages& storages, const std::string& path) {

@@ -2,13 +2,16 @@
 
 #include <map>
 
+#include "formats/input.hpp"
 #include "formats/torch/arguments.hpp"
-#include "model/converted_view.hpp"
 #include "model/layout.hpp"
 #include "mstore/limits.hpp"
 
 namespace mstore::torch {
 namespace {
+
+/// torch's are numbers. Each use of a storage compares its key.
+constexpr std::size_t longest_storage_key = 256;
 
 std::uint64_t bytes_in(std::int64_t count, DType dtype) {
   if (count < 0 || static_cast<std::uint64_t>(count) > limits::tensor_bytes)
@@ -57,6 +60,7 @@ StorageId::StorageId(const PickleNode& persistent) {
     throw Malformed("its pickle refers to something outside it that is not a storage");
   dtype = *element;
   key = string_of(item_of(id, 2));
+  if (key.size() > longest_storage_key) throw Malformed("a storage has a key of ", key.size(), " bytes");
   nbytes = view_size = bytes_in(integer_of(item_of(id, 4)), dtype);
   if (id.items.size() > 5 && id.items[5]->kind != PickleNode::Kind::none) {
     view_offset = bytes_in(integer_of(item_of(*id.items[5], 1)), dtype);
@@ -94,12 +98,8 @@ TensorView Storages::view(const StorageId& id, DType dtype, std::int64_t offset,
 
   TensorView tensor(memory, start, dtype, shape, strides);
   conversion.swap_bytes = big_endian && info(dtype).size() > 1;
-  if (!empty && !info(dtype).packed() &&
-      (conversion.swap_bytes || conversion.conjugate || conversion.negate)) {
-    for (std::size_t i = 0; i < shape.size(); ++i)
-      strides[i] = shape[i] > 1 ? strides[i] * info(dtype).size() : 0;
-    tensor = converted_view(tensor.data(), dtype, shape, strides, conversion, memory.owner);
-  }
+  if (!empty && !info(dtype).packed() && (conversion.swap_bytes || conversion.conjugate || conversion.negate))
+    tensor = converted_input(tensor, conversion);
   tensor.set_traits({.torch = true});
   return tensor;
 }
