@@ -1,10 +1,9 @@
 #include <atomic>
-#include <chrono>
-#include <vector>
 
 #include "failure.hpp"
 #include "host.hpp"
 #include "ndarray.h"
+#include "watch.hpp"
 
 #include "scalar.hpp"
 
@@ -39,21 +38,10 @@ Sv error_object(const facade::Failure& failure) {
 }
 
 /// Perl runs signal handlers only between its own operations, so this call is also what lets them run.
-class Heartbeat {
- public:
-  void operator()(const Progress& progress) {
-    using namespace std::chrono_literals;
-    const auto now = std::chrono::steady_clock::now();
-    if (now < next_ && progress.activity != "committing") return;
-    next_ = now + 50ms;
-    call("MStore::_report",
-         {text_scalar(progress.activity), Sv(newSVuv(progress.done)), Sv(newSVuv(progress.total))});
-  }
-
- private:
-  std::chrono::steady_clock::time_point next_ =
-      std::chrono::steady_clock::now() + std::chrono::milliseconds(20);
-};
+void heartbeat(const Progress& progress) {
+  call("MStore::_report",
+       {text_scalar(progress.activity), Sv(newSVuv(progress.done)), Sv(newSVuv(progress.total))});
+}
 
 }  // namespace
 
@@ -108,12 +96,8 @@ bool attempt(const std::function<void()>& work) {
 
 bool call_monitored(const std::function<void()>& work) {
   return attempt([&] {
-    std::vector<std::string> warnings;
-    {
-      const Monitor monitor(Heartbeat(), [&](const std::string& message) { warnings.push_back(message); });
-      work();
-    }
-    for (const std::string& message : warnings) call("MStore::Error::_warn", {text_scalar(message)});
+    for (const std::string& message : facade::watch(work, heartbeat))
+      call("MStore::Error::_warn", {text_scalar(message)});
   });
 }
 

@@ -17,4 +17,7 @@ package MStore::Native;
 
 # Every class here inherits this. A new thread gets no copy of a handle, so none is freed twice.
 sub CLONE_SKIP { return 1 }
+
+# It connects to PDL, and a script may have used only one of the other modules.
+require MStore;
 %}

@@ -7,6 +7,7 @@
 #include "marks.hpp"
 #include "model/names.hpp"
 #include "ndarray.h"
+#include "tree_walk.hpp"
 
 #include "scalar.hpp"
 
@@ -22,6 +23,22 @@ std::string utf8_of(SV* scalar) {
   const Sv upgraded(newSVpvn(data, size));
   data = SvPVutf8(upgraded.get(), size);
   return {data, size};
+}
+
+/// A literal without `use utf8`, or a line or an argument that was not decoded. Taken as characters, as Perl
+/// does, it would be saved garbled.
+bool is_undecoded(SV* scalar) {
+  STRLEN size = 0;
+  const auto* data = reinterpret_cast<const U8*>(SvPV_nomg(scalar, size));
+  return !SvUTF8(scalar) && size > 0 && !is_utf8_invariant_string(data, size) &&
+         is_strict_utf8_string(data, size);
+}
+
+std::string undecoded_advice(SV* scalar) {
+  STRLEN size = 0;
+  const char* data = SvPV_nomg(scalar, size);
+  return cat(quote({data, size}),
+             " is UTF-8 bytes, not characters; add 'use utf8', or call utf8::decode on it");
 }
 
 std::string kind_of(SV* scalar) {
@@ -44,11 +61,10 @@ SV* inherited(SV* ndarray, std::string_view key) {
   return nullptr;
 }
 
-class Encoder {
+class Encoder : facade::TreeWalk {
  public:
   Value encode(SV* scalar) {
-    if (++count_ > limits::tree_nodes)
-      refuse(cat("the tree passes the limit of ", limits::tree_nodes, " values"));
+    count_value();
     if (scalar == nullptr) return {};
     // A tied value runs Perl code, which may die, so Perl is the one to read it.
     if (SvGMAGICAL(scalar)) return encode(call("MStore::Values::_fetched", {scalar}));
@@ -61,19 +77,17 @@ class Encoder {
     refuse_kind(scalar);
   }
 
- private:
-  [[noreturn]] void refuse(const std::string& cause) const {
-    std::vector<std::string> parts;
-    for (const Key* key : path_) parts.push_back(key_text(*key));
-    throw UnsupportedError(
-        cat("cannot save ", parts.empty() ? "the root" : quote(join(parts, "/")), ": ", cause));
+  Value child(const Key& key, SV* scalar) {
+    return descend(key, [&] { return encode(scalar); });
   }
 
+ private:
   [[noreturn]] void refuse_kind(SV* scalar) const {
     refuse(cat("mstore does not hold ", kind_of(scalar), "; convert it to ndarrays or plain values"));
   }
 
   std::string text(SV* scalar) const {
+    if (is_undecoded(scalar)) refuse(undecoded_advice(scalar));
     std::string encoded = utf8_of(scalar);
     if (!is_utf8(encoded)) refuse("a string holds a character that UTF-8 cannot; save it as MStore::Bytes");
     return encoded;
@@ -96,17 +110,6 @@ class Encoder {
 
   static const MAGIC* mark(SV* container, const MGVTBL& which) {
     return SvMAGICAL(container) ? mg_findext(container, PERL_MAGIC_ext, &which) : nullptr;
-  }
-
-  Value child(const Key& key, SV* scalar) {
-    path_.push_back(&key);
-    if (path_.size() > limits::tree_depth) {
-      path_.resize(8);
-      refuse(cat("it holds itself, or is nested deeper than the limit of ", limits::tree_depth));
-    }
-    Value value = encode(scalar);
-    path_.pop_back();
-    return value;
   }
 
   Dict dict(HV* hash) {
@@ -219,9 +222,6 @@ class Encoder {
     shape.back() = shape.back() * 8 / info(type).bits;
     return shape;
   }
-
-  std::vector<const Key*> path_;
-  std::size_t count_ = 0;
 };
 
 }  // namespace
@@ -230,15 +230,22 @@ Value to_value(SV* scalar) {
   return Encoder().encode(scalar);
 }
 
+Value to_member(const std::string& name, SV* scalar) {
+  return Encoder().child(name, scalar);
+}
+
 std::string to_text(SV* scalar) {
   if (!SvOK(scalar) || SvROK(scalar))
-    throw ArgumentError(cat("a name must be a string, not ", kind_of(scalar)));
+    throw ArgumentError(
+        cat("a name must be a string, not ", kind_of(scalar), "; check the order of the arguments"));
+  if (is_undecoded(scalar)) throw ArgumentError(undecoded_advice(scalar));
   return utf8_of(scalar);
 }
 
 facade::Path to_path(SV* scalar) {
   if (!SvOK(scalar) || SvROK(scalar))
-    throw ArgumentError(cat("a path must be a string, not ", kind_of(scalar)));
+    throw ArgumentError(
+        cat("a path must be a string, not ", kind_of(scalar), "; check the order of the arguments"));
   // The bytes that Perl's own `open` would use.
   STRLEN size = 0;
   const char* data = SvPV_nomg(scalar, size);

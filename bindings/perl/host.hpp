@@ -12,6 +12,8 @@ namespace mstore::host {
 
 /// Its tensors keep their ndarrays alive.
 Value to_value(sv* scalar);
+/// As `to_value`, with a name for a refusal to give.
+Value to_member(const std::string& name, sv* scalar);
 std::string to_text(sv* scalar);
 facade::Path to_path(sv* scalar);
 

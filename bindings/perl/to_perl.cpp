@@ -6,6 +6,7 @@
 #include "marks.hpp"
 #include "model/names.hpp"
 #include "ndarray.h"
+#include "packed_tensor.hpp"
 
 #include "scalar.hpp"
 
@@ -71,18 +72,6 @@ Sv view_of(SV* parent, std::int64_t offset, const TensorView& tensor) {
   // Once a parent has lost its scalar, PDL examines all of its views whenever one goes.
   sv_magicext(SvRV(made.get()), SvRV(parent), PERL_MAGIC_ext, nullptr, nullptr, 0);
   return made;
-}
-
-bool has_whole_rows(const TensorView& packed) {
-  return packed.shape().back() * info(packed.dtype()).bits % 8 == 0;
-}
-
-/// A packed tensor's bytes: rows stay rows if they are whole bytes.
-TensorView packed_bytes(const TensorView& tensor) {
-  Dims shape = tensor.shape();
-  shape.back() = shape.back() * info(tensor.dtype()).bits / 8;
-  if (!has_whole_rows(tensor)) shape = {static_cast<std::int64_t>(tensor.nbytes())};
-  return {tensor.buffer(), tensor.offset(), DType::uint8, shape};
 }
 
 class Decoder {
@@ -195,7 +184,7 @@ class Decoder {
     // PDL would crash on writing to read-only memory, and could outlive memory that has no owner.
     const bool usable = tensor.buffer().writable && tensor.buffer().owner;
     TensorView view = usable ? tensor : tensor.clone();
-    if (info(view.dtype()).packed()) view = packed_bytes(view);
+    if (info(view.dtype()).packed()) view = facade::packed_bytes(view);
     Sv made = placed(view, tensor.dtype());
     annotate(made, tensor, false);
     return made;
@@ -234,7 +223,7 @@ class Decoder {
     flag(header::parameter, tensor.traits().parameter);
     flag(header::requires_grad, tensor.traits().requires_grad);
     if (raw) set_field(hash_in(notes), header::dtype, text_scalar(type.name));
-    if (type.packed() && !has_whole_rows(tensor))
+    if (type.packed() && !facade::has_whole_rows(tensor))
       set_field(hash_in(notes), header::shape, array({tensor.shape().begin(), tensor.shape().end()}));
     mstore_pdl_set_header(ndarray, notes.release());
   }

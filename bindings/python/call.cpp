@@ -1,8 +1,8 @@
-#include <chrono>
 #include <vector>
 
 #include "failure.hpp"
 #include "host.hpp"
+#include "watch.hpp"
 
 namespace mstore::host {
 namespace {
@@ -15,25 +15,14 @@ void raise(const facade::Failure& failure) {
 }
 
 /// Lets Ctrl-C stop a long call, and tells `mstore.progress`.
-class Heartbeat {
- public:
-  void operator()(const Progress& progress) {
-    using namespace std::chrono_literals;
-    const auto now = std::chrono::steady_clock::now();
-    const bool last_chance = progress.activity == "committing";
-    if ((now < next_ && !last_chance) || Py_IsInitialized() == 0) return;
-    next_ = now + 50ms;
-    const Gil gil;
-    check(PyErr_CheckSignals());
-    const Value fields = Tuple{{std::string(progress.activity), progress.done, progress.total}};
-    const Object ignored(
-        PyObject_CallObject(imported("mstore._progress", "report"), Object(from_value(fields))));
-  }
-
- private:
-  std::chrono::steady_clock::time_point next_ =
-      std::chrono::steady_clock::now() + std::chrono::milliseconds(20);
-};
+void heartbeat(const Progress& progress) {
+  if (Py_IsInitialized() == 0) return;
+  const Gil gil;
+  check(PyErr_CheckSignals());
+  const Value fields = Tuple{{std::string(progress.activity), progress.done, progress.total}};
+  const Object ignored(
+      PyObject_CallObject(imported("mstore._progress", "report"), Object(from_value(fields))));
+}
 
 }  // namespace
 
@@ -73,8 +62,7 @@ bool call_without_gil(const std::function<void()>& work) {
   // No destructor takes the GIL back: at exit, that call ends a daemon thread by unwinding it.
   PyThreadState* thread = PyEval_SaveThread();
   try {
-    const Monitor monitor(Heartbeat(), [&](const std::string& message) { warnings.push_back(message); });
-    work();
+    warnings = facade::watch(work, heartbeat);
   } catch (const std::exception&) {
     failure = std::current_exception();
   } catch (const PythonError&) {
@@ -83,9 +71,8 @@ bool call_without_gil(const std::function<void()>& work) {
   PyEval_RestoreThread(thread);
   return attempt([&] {
     if (failure) std::rethrow_exception(failure);
-    // Past SWIG's proxy and the package's method, to the user's line.
     for (const std::string& message : warnings)
-      check(PyErr_WarnEx(imported("mstore._errors", "LossWarning"), message.c_str(), 3));
+      call(imported("mstore._errors", "warn_of_loss"), Object(from_value(message)));
   });
 }
 

@@ -6,8 +6,8 @@
 #include "base/text.hpp"
 #include "host.hpp"
 #include "model/converted_view.hpp"
-#include "model/names.hpp"
 #include "numpy.hpp"
+#include "tree_walk.hpp"
 
 namespace mstore::host {
 namespace {
@@ -19,10 +19,23 @@ std::string_view bytes_in(PyObject* object) {
   return {data, static_cast<std::size_t>(size)};
 }
 
+constexpr const char* order_advice = "; check the order of the arguments";
+
+bool is_path_like(PyObject* object) {
+  return PyObject_HasAttrString(reinterpret_cast<PyObject*>(Py_TYPE(object)), "__fspath__") != 0;
+}
+
 Dims dims_of(PyObject* tuple) {
   Dims dims(static_cast<std::size_t>(std::max<Py_ssize_t>(PyTuple_Size(tuple), 0)));
   for (std::size_t i = 0; i < dims.size(); ++i) dims[i] = integer_of(item(tuple, static_cast<Py_ssize_t>(i)));
   return dims;
+}
+
+Object values_under(PyObject* keys, PyObject* mapping) {
+  Object values(PyList_New(0));
+  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(keys); ++i)
+    check(PyList_Append(values, Object(PyObject_GetItem(mapping, PyList_GET_ITEM(keys, i)))));
+  return values;
 }
 
 /// Calls a Python function `(offset, length) -> bytes`.
@@ -59,11 +72,10 @@ struct Torch {
          is_conj = name("is_conj"), is_neg = name("is_neg");
 };
 
-class Encoder {
+class Encoder : facade::TreeWalk {
  public:
   Value encode(PyObject* object) {
-    if (++count_ > limits::tree_nodes)
-      refuse(cat("the tree passes the limit of ", limits::tree_nodes, " values"));
+    count_value();
     if (object == Py_None) return {};
     if (PyBool_Check(object)) return object == Py_True;
     if (PyLong_CheckExact(object)) return whole_number(object);
@@ -79,14 +91,11 @@ class Encoder {
     return lowered(object);
   }
 
- private:
-  [[noreturn]] void refuse(const std::string& cause) const {
-    std::vector<std::string> parts;
-    for (const Key* key : path_) parts.push_back(key_text(*key));
-    throw UnsupportedError(
-        cat("cannot save ", parts.empty() ? "the root" : quote(join(parts, "/")), ": ", cause));
+  Value child(const Key& key, PyObject* object) {
+    return descend(key, [&] { return encode(object); });
   }
 
+ private:
   /// Another thread may drop the object from its container while the save runs.
   const std::shared_ptr<PyObject>& keep(PyObject* object) {
     if (!kept_) kept_ = Object(PyList_New(0)).share();
@@ -118,17 +127,6 @@ class Encoder {
     return BigInt{std::string(bytes_in(ask("integer_bytes", object)))};
   }
 
-  Value child(const Key& key, PyObject* object) {
-    path_.push_back(&key);
-    if (path_.size() > limits::tree_depth) {
-      path_.resize(8);
-      refuse(cat("it holds itself, or is nested deeper than the limit of ", limits::tree_depth));
-    }
-    Value value = encode(object);
-    path_.pop_back();
-    return value;
-  }
-
   std::vector<Value> items(PyObject* sequence) {
     const Object snapshot(PySequence_Tuple(sequence));
     std::vector<Value> values;
@@ -151,16 +149,18 @@ class Encoder {
   Dict dict(PyObject* object) {
     Dict result;
     result.ordered = PyODict_Check(object);
-    if (!PyDict_CheckExact(object) && PyObject_HasAttrString(object, "_metadata") != 0) {
-      const Object metadata = attribute(object, "_metadata");
-      result.state_metadata = std::make_shared<Value>(child(std::string("_metadata"), metadata));
+    if (result.ordered) {
+      // Not by getattr: some subclasses make up a value for any attribute.
+      const Object attributes(PyObject_GenericGetDict(object, nullptr));
+      if (PyObject* metadata = PyDict_GetItemString(attributes, "_metadata"))
+        result.state_metadata =
+            std::make_shared<Value>(child(std::string("_metadata"), Object::borrow(metadata)));
     }
-    // An OrderedDict keeps its order apart from the dict beneath it, so it is asked for both.
-    const Object keys(PyMapping_Keys(object));
-    const Object values(PyMapping_Values(object));
-    const Py_ssize_t size = std::min(PyList_GET_SIZE(keys.get()), PyList_GET_SIZE(values.get()));
-    result.members.resize(static_cast<std::size_t>(size));
-    for (Py_ssize_t i = 0; i < size; ++i) {
+    // A subclass may keep an order or values of its own, and its `keys` may be one of its members.
+    const Object keys(PySequence_List(object));
+    const Object values = values_under(keys, object);
+    result.members.resize(static_cast<std::size_t>(PyList_GET_SIZE(keys.get())));
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(keys.get()); ++i) {
       Member& member = result.members[static_cast<std::size_t>(i)];
       member.key = key(PyList_GET_ITEM(keys.get(), i));
       member.value = child(member.key, PyList_GET_ITEM(values.get(), i));
@@ -283,8 +283,6 @@ class Encoder {
     return view;
   }
 
-  std::vector<const Key*> path_;
-  std::size_t count_ = 0;
   std::shared_ptr<PyObject> kept_;
   std::optional<Torch> torch_;
   std::unordered_map<PyObject*, std::optional<DType>> dtypes_;
@@ -298,14 +296,22 @@ Value to_value(PyObject* object) {
   return Encoder().encode(object);
 }
 
+Value to_member(const std::string& name, PyObject* object) {
+  return Encoder().child(name, object);
+}
+
 std::string to_text(PyObject* object) {
-  if (!PyUnicode_Check(object))
-    throw ArgumentError(cat("a name must be a str, not ", Py_TYPE(object)->tp_name));
+  if (!PyUnicode_Check(object)) {
+    throw ArgumentError(cat("a name must be a str, not ", Py_TYPE(object)->tp_name,
+                            is_path_like(object) ? "; load_file and open_file take paths" : order_advice));
+  }
   // A lone surrogate gets through, for the library to refuse as it does any other bad name.
   return std::string(bytes_in(Object(PyUnicode_AsEncodedString(object, "utf-8", "surrogatepass"))));
 }
 
 facade::Path to_path(PyObject* object) {
+  if (!PyUnicode_Check(object) && !PyBytes_Check(object) && !is_path_like(object))
+    throw ArgumentError(cat("a path must be a str or a Path, not ", Py_TYPE(object)->tp_name, order_advice));
   PyObject* bytes = nullptr;
   PyUnicode_FSConverter(object, static_cast<void*>(&bytes));
   return {std::string(bytes_in(Object(bytes)))};

@@ -5,17 +5,22 @@
 
 #include "graph_facade.hpp"
 #include "object.hpp"
+#include "shipment/delivery.hpp"
 
 // Python's side of the shared interface.
 namespace mstore::host {
 
 /// Its tensors keep their Python objects alive.
 Value to_value(PyObject* object);
+/// As `to_value`, with a name for a refusal to give.
+Value to_member(const std::string& name, PyObject* object);
 std::string to_text(PyObject* object);
 facade::Path to_path(PyObject* object);
 facade::Callback to_callback(PyObject* object);
+/// From a function that takes a str and returns bytes.
+Supply to_supply(PyObject* object);
 
-/// A new reference. `loader` is a `mstore._leaves.Loader`, which only a value with tensors needs.
+/// A new reference. `loader` is a `mstore._loader.Loader`, which only a value with tensors needs.
 PyObject* from_value(const Value& value, PyObject* loader = nullptr);
 /// A new dict.
 PyObject* from_instances(const facade::Instances& instances);

@@ -1,6 +1,7 @@
 %{
 #include "facade.hpp"
 #include "host.hpp"
+#include "spark_facade.hpp"
 %}
 
 %define RETURNED(TYPE)
@@ -12,6 +13,11 @@
 namespace mstore { namespace facade { struct Callback; struct Instances; } }
 %typemap(in) const mstore::facade::Callback& (mstore::facade::Callback converted) {
   if (!mstore::host::attempt([&] { converted = mstore::host::to_callback($input); })) SWIG_fail;
+  $1 = &converted;
+}
+namespace mstore { class Supply; }
+%typemap(in) const mstore::Supply& (mstore::Supply converted) {
+  if (!mstore::host::attempt([&] { converted = mstore::host::to_supply($input); })) SWIG_fail;
   $1 = &converted;
 }
 %feature("novaluewrapper") mstore::facade::Instances;
@@ -38,11 +44,6 @@ QUICK(~GraphHandle)
 QUICK(~ModelHandle)
 QUICK(~StoreHandle)
 QUICK(~WriterHandle)
-
-// The value crosses in a dict, so that a refusal can name it.
-%extend mstore::facade::WriterHandle {
-  void add_from(const std::string& name, const mstore::Value& holder) { $self->add(name, holder[name]); }
-}
 
 %extend mstore::facade::Tree {
   PyObject* unpack(PyObject* loader) { return mstore::host::from_value($self->value, loader); }

@@ -29,6 +29,13 @@ facade::Callback to_callback(PyObject* object) {
   return {std::make_shared<PythonObject>(Object::borrow(object))};
 }
 
+Supply to_supply(PyObject* object) {
+  return [function = Object::borrow(object).share()](const std::string& part) {
+    const Gil gil;
+    return to_value(call(function.get(), Object(from_value(part)))).as<Bytes>();
+  };
+}
+
 PyObject* from_instances(const facade::Instances& instances) {
   Object dict(PyDict_New());
   for (const auto& [node, instance] : instances.by_node)

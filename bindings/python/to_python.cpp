@@ -4,6 +4,7 @@
 #include "base/text.hpp"
 #include "host.hpp"
 #include "numpy.hpp"
+#include "packed_tensor.hpp"
 
 namespace mstore::host {
 namespace {
@@ -38,15 +39,6 @@ Object owner_of(const Buffer& buffer) {
   }));
   [[maybe_unused]] const auto* now_the_capsules = held.release();
   return capsule;
-}
-
-/// A packed tensor's bytes: rows stay rows if they are whole bytes.
-TensorView packed_bytes(const TensorView& tensor) {
-  Dims shape = tensor.shape();
-  const std::int64_t row_bits = shape.back() * info(tensor.dtype()).bits;
-  shape.back() = row_bits / 8;
-  if (row_bits % 8 != 0) shape = {static_cast<std::int64_t>(tensor.nbytes())};
-  return {tensor.buffer(), tensor.offset(), DType::uint8, shape};
 }
 
 /// The collector would walk every new tensor again and again, and none of them is garbage.
@@ -186,7 +178,7 @@ class Decoder {
   Object fresh(const TensorView& tensor, bool torch) {
     const Carrier& how = carrier(tensor.dtype(), torch);
     std::optional<TensorView> adapted;
-    if (info(tensor.dtype()).packed()) adapted = packed_bytes(tensor);
+    if (info(tensor.dtype()).packed()) adapted = facade::packed_bytes(tensor);
     if (torch && std::ranges::any_of(tensor.strides(), [](std::int64_t stride) { return stride < 0; }))
       adapted = tensor.clone();
     const TensorView& view = adapted ? *adapted : tensor;

@@ -2,7 +2,9 @@
 
 #include "api/plain.hpp"
 #include "api/sources.hpp"
+#include "formats/safetensors.hpp"
 #include "options.hpp"
+#include "os/file.hpp"
 
 namespace mstore::facade {
 namespace {
@@ -13,7 +15,26 @@ Value plain_paths(const std::vector<std::filesystem::path>& paths) {
   return list;
 }
 
+/// The version itself, or if that has been removed, another with its bytes.
+Model open_same(const Store& store, const Version& version, const OpenOptions& options) {
+  try {
+    return store.open(version, options);
+  } catch (const NotFoundError&) {
+    return store.open(cat(version.name, "@", version.id), options);
+  }
+}
+
 }  // namespace
+
+Value ModelHandle::path() const {
+  return Bytes(path_);
+}
+
+Value ModelHandle::reference() const {
+  const Version version = model.version().value_or(Version());
+  return Tuple{
+      {path(), id(), version.name, version.number, static_cast<int>(options_.mode), options_.verify ? 1 : 0}};
+}
 
 std::string ModelHandle::id() const {
   return model.id();
@@ -76,8 +97,8 @@ Value ModelHandle::sizes() const {
   return plain(model.sizes());
 }
 
-Value ModelHandle::verify() const {
-  return plain(model.verify());
+Value ModelHandle::verify(const Value& select) const {
+  return plain(model.verify(Options::globs(select)));
 }
 
 Value ModelHandle::diff(const ModelHandle& other, bool sizes) const {
@@ -92,8 +113,8 @@ void ModelHandle::evict() const {
   model.evict();
 }
 
-void WriterHandle::add(const std::string& name, const Value& value) {
-  writer_.add(name, value);
+void WriterHandle::add(const std::string& name, const Value& member) {
+  writer_.add(name, member);
 }
 
 Value WriterHandle::commit() {
@@ -138,7 +159,8 @@ Value StoreHandle::import_model(const Path& source, const std::string& name, con
 }
 
 ModelHandle* StoreHandle::open(const std::string& ref, const Value& options) const {
-  return new ModelHandle(store_.open(ref, Options(options).for_opening()));
+  const OpenOptions chosen = Options(options).for_opening();
+  return new ModelHandle(store_.open(ref, chosen), store_.path(), chosen);
 }
 
 Tree* StoreHandle::load(const std::string& ref, const Value& options) const {
@@ -221,11 +243,13 @@ std::string library_version() {
 
 Value dtype_table() {
   List table;
-  for (const DTypeInfo& type : dtypes()) {
-    table.items.emplace_back(
-        Tuple{{std::string(type.name), std::string(1, "buifc"[static_cast<int>(type.kind)]), type.bits}});
-  }
+  for (const DTypeInfo& type : dtypes()) table.items.emplace_back(Tuple{{std::string(type.name), type.bits}});
   return table;
+}
+
+std::string safetensors_dtype(const std::string& name) {
+  const std::optional<DType> dtype = dtype_named(name);
+  return dtype ? std::string(safetensors::spelling_of(*dtype)) : "";
 }
 
 std::string save_file(const Value& tree, const Path& path, const Value& metadata, const Value& options) {
@@ -238,7 +262,22 @@ std::string save_file(const Value& tree, const Path& path, const Value& metadata
 }
 
 ModelHandle* open_file(const Path& path, const Value& options) {
-  return new ModelHandle(mstore::open_file(path.bytes, Options(options).for_opening()));
+  const OpenOptions chosen = Options(options).for_opening();
+  return new ModelHandle(mstore::open_file(path.bytes, chosen), os::absolute(path.bytes), chosen);
+}
+
+ModelHandle* reopen(const Value& reference) {
+  const std::string path(reference[0].as<Bytes>().view());
+  const Version version{.name = reference[2].as<std::string>(),
+                        .number = static_cast<std::uint64_t>(reference[3].as<std::int64_t>()),
+                        .id = reference[1].as<std::string>()};
+  const OpenOptions options{static_cast<Mode>(reference[4].as<std::int64_t>()),
+                            reference[5].as<std::int64_t>() != 0};
+  Model model =
+      version.name.empty() ? mstore::open_file(path, options) : open_same(Store(path), version, options);
+  if (model.id() != version.id)
+    throw ConflictError(cat(quote(path), " has been replaced since it was opened; keep versions in a store"));
+  return new ModelHandle(std::move(model), path, options);
 }
 
 Tree* load_file(const Path& path, const Value& options) {

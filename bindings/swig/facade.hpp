@@ -31,10 +31,15 @@ class Tree {
 class ModelHandle {
  public:
 #ifndef SWIG
-  explicit ModelHandle(Model opened) : model(std::move(opened)) {}
+  ModelHandle(Model opened, std::string path, OpenOptions options)
+      : model(std::move(opened)), path_(std::move(path)), options_(options) {}
   Model model;
 #endif
 
+  /// The absolute path of its file or its store.
+  Value path() const;
+  /// Plain values from which `reopen` gives the same bytes, in any process.
+  Value reference() const;
   std::string id() const;
   std::string format() const;
   Value version() const;
@@ -50,13 +55,15 @@ class ModelHandle {
   Value locate(const std::string& name) const;
   Value stats(const std::string& name) const;
   Value sizes() const;
-  Value verify() const;
+  Value verify(const Value& select) const;
   Value diff(const ModelHandle& other, bool sizes) const;
   void prefetch() const;
   void evict() const;
 
  private:
   ModelHandle();
+  std::string path_;
+  OpenOptions options_;
 };
 
 class WriterHandle {
@@ -65,7 +72,7 @@ class WriterHandle {
   explicit WriterHandle(Writer opened) : writer_(std::move(opened)) {}
 #endif
 
-  void add(const std::string& name, const Value& value);
+  void add(const std::string& name, const Value& member);
   Value commit();
   void abort();
 
@@ -108,11 +115,14 @@ class StoreHandle {
 };
 
 std::string library_version();
-/// Each dtype's name, kind and bits, by code.
+/// Each dtype's name and bits, by code.
 Value dtype_table();
+/// Empty if that format has no such dtype.
+std::string safetensors_dtype(const std::string& name);
 
 std::string save_file(const Value& tree, const Path& path, const Value& metadata, const Value& options);
 ModelHandle* open_file(const Path& path, const Value& options);
+ModelHandle* reopen(const Value& reference);
 Tree* load_file(const Path& path, const Value& options);
 Value convert(const Path& source, const Path& destination, const Value& options);
 Tree* to_float(const Value& tensor);

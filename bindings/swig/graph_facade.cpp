@@ -72,8 +72,8 @@ Value GraphHandle::attrs() const {
   return all;
 }
 
-Value GraphHandle::summary() const {
-  return plain(graph.summary());
+Value GraphHandle::summary(const Value& parameters) const {
+  return plain(graph.summary(Options::strings(parameters, "parameters")));
 }
 
 GraphHandle* GraphHandle::subgraph(const Value& node, const Value& index) const {

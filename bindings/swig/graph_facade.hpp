@@ -58,7 +58,7 @@ class GraphHandle {
   Value nodes() const;
   Value heads() const;
   Value attrs() const;
-  Value summary() const;
+  Value summary(const Value& parameters) const;
   GraphHandle* subgraph(const Value& node, const Value& index) const;
   GraphHandle* without_amp_cast() const;
   Instances instantiate() const;

@@ -1,5 +1,6 @@
 // The one interface for both languages. Each gives, in its language.i, a header that defines
-// `host::to_value`, `to_text`, `to_path`, `from_value` and `attempt`, and says how a call is wrapped.
+// `host::to_value`, `to_member`, `to_text`, `to_path`, `from_value` and `attempt`, and says how a call
+// is wrapped.
 %include "language.i"
 
 %{
@@ -24,6 +25,11 @@ namespace mstore { namespace facade { struct Path; } }
 CONVERTED(mstore::Value, to_value)
 CONVERTED(std::string, to_text)
 CONVERTED(mstore::facade::Path, to_path)
+// It follows its name, the first argument after the object.
+%typemap(in) const mstore::Value& member (mstore::Value converted) {
+  if (!mstore::host::attempt([&] { converted = mstore::host::to_member(*arg2, $input); })) SWIG_fail;
+  $1 = &converted;
+}
 RETURNED(mstore::Value)
 RETURNED(std::string)
 
@@ -34,6 +40,7 @@ RETURNED(std::string)
 %newobject open;
 %newobject load;
 %newobject open_file;
+%newobject reopen;
 %newobject load_file;
 %newobject to_float;
 
@@ -43,4 +50,6 @@ RETURNED(std::string)
 
 #ifdef SWIGPERL
 %include "extras.i"
+#else
+%include "spark_facade.hpp"
 #endif

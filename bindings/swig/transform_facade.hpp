@@ -2,7 +2,6 @@
 
 #ifndef SWIG
 #include "facade.hpp"
-#include "shipment/shipment.hpp"
 #endif
 
 #ifdef SWIG
@@ -21,39 +20,6 @@ Tree* compact(const Value& tree);
 Tree* zeros_like(const Value& tree);
 Tree* quantize(const Value& tensor);
 Tree* dequantize(const Value& composite);
-
-// These serve ModelBroadcast, which Perl does not have.
-#ifndef SWIGPERL
-class ShipmentHandle {
- public:
-  /// Ships `model`, or `tree` if that is null. `previous` may be null.
-  ShipmentHandle(const ModelHandle* model, const Value& tree, const ShipmentHandle* previous);
-
-  std::string id() const;
-  Value manifest() const;
-  Value parcels() const;
-  Value pack(const std::string& parcel) const;
-  void release();
-
- private:
-  std::unique_ptr<Shipment> shipment_;
-};
-
-class DeliveryHandle {
- public:
-  DeliveryHandle(const Path& store, const std::string& name, const Value& manifest);
-
-  std::string advance();
-  void offer(const Value& parcel);
-  /// Releases the store's lock now, whoever still refers to this.
-  void close();
-
- private:
-  Delivery& open() const;
-
-  std::unique_ptr<Delivery> delivery_;
-};
-#endif
 
 }  // namespace facade
 }  // namespace mstore

@@ -76,6 +76,7 @@ Value plain(const DiffReport& report) {
   fields.append("files", plain(report.files));
   fields.append("graph_changed", report.graph_changed);
   fields.append("sizes", plain(report.sizes));
+  fields.append("same", report.same());
   fields.append("identical", report.identical);
   return fields;
 }

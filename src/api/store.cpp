@@ -176,7 +176,8 @@ std::vector<Version> Store::remove(const Ref& ref, bool all) const {
     const Commit commit = history.find(parsed);
     if (bare && !all) {
       throw ArgumentError(cat(quote(parsed.name), " names a whole history; remove one version, such as ",
-                              quote(history.version(commit).ref()), ", or ask for 'all'"));
+                              quote(history.version(commit).ref()),
+                              ", or pass 'all' (--all) to remove every one"));
     }
     return erase(history, bare ? std::vector(history.commits()) : std::vector{commit});
   });

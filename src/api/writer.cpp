@@ -1,6 +1,7 @@
 #include <unistd.h>
 
 #include <mutex>
+#include <utility>
 
 #include "base/text.hpp"
 #include "model/description_builder.hpp"
@@ -21,18 +22,37 @@ struct Writer::State {
   State(std::string model_name, const Attachments& attachments)
       : name(std::move(model_name)), builder(attachments) {}
 
+  /// One call's hold on the writer. A progress or signal handler that made another would wait for itself.
+  class Turn {
+   public:
+    explicit Turn(State& state) : state_(state), lock_(state.mutex) {
+      if (std::exchange(state.busy, true))
+        throw ArgumentError(cat("the writer of ", quote(state.name), " is in the middle of another call"));
+    }
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn() { state_.busy = false; }
+
+   private:
+    State& state_;
+    std::lock_guard<std::recursive_mutex> lock_;
+  };
+
   /// Checked first: in a forked child, the mutex may be held by a thread that is not there.
-  std::unique_lock<std::mutex> enter() {
+  Turn enter() {
     if (owner != ::getpid())
       throw ConflictError(cat("the writer of ", quote(name), " belongs to the process that forked this one"));
-    std::unique_lock lock(mutex);
+    return Turn(*this);
+  }
+
+  void require_open() const {
     if (!open) throw ArgumentError(cat("the writer of ", quote(name), " is closed"));
-    return lock;
   }
 
   const std::string name;
   const pid_t owner = ::getpid();
-  std::mutex mutex;
+  std::recursive_mutex mutex;
+  bool busy = false;
   DescriptionBuilder builder;
   std::unique_ptr<Open> open;
 };
@@ -62,7 +82,8 @@ Writer::~Writer() {
 }
 
 void Writer::add(const std::string& name, const Value& value) {
-  const auto lock = state_->enter();
+  const State::Turn turn = state_->enter();
+  state_->require_open();
   const std::size_t members = state_->builder.member_count();
   try {
     state_->open->transaction.write(state_->builder.add_member(name, value));
@@ -74,7 +95,8 @@ void Writer::add(const std::string& name, const Value& value) {
 }
 
 Version Writer::commit() {
-  const auto lock = state_->enter();
+  const State::Turn turn = state_->enter();
+  state_->require_open();
   const std::unique_ptr<State::Open> open = std::move(state_->open);
   open->transaction.write(state_->builder.finish());
   return open->transaction.commit(state_->builder.description());
@@ -82,7 +104,7 @@ Version Writer::commit() {
 
 void Writer::abort() {
   if (state_->owner != ::getpid()) return;
-  const std::lock_guard lock(state_->mutex);
+  const State::Turn turn = state_->enter();
   state_->open.reset();
 }
 

@@ -114,6 +114,11 @@ std::string metadata_json(const Dict& metadata) {
 
 }  // namespace
 
+std::string_view spelling_of(DType dtype) {
+  const auto* found = std::ranges::find(spellings, dtype, &Spelling::dtype);
+  return found != spellings.end() ? found->name : "";
+}
+
 bool recognise(std::string_view bytes) {
   if (bytes.size() < 9 || load_unaligned<std::uint64_t>(bytes.data()) > UINT32_MAX) return false;
   const std::size_t first = bytes.substr(0, 4096).find_first_not_of(" \t\r\n", 8);

@@ -7,6 +7,9 @@
 
 namespace mstore::safetensors {
 
+/// Such as "BF16". Empty if the format lacks the type.
+std::string_view spelling_of(DType dtype);
+
 bool recognise(std::string_view bytes);
 Contents read(const InputFile& input, Inputs& inputs);
 

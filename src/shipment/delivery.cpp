@@ -1,10 +1,10 @@
-#include <algorithm>
+#include "shipment/delivery.hpp"
+
 #include <cstring>
 #include <map>
 
 #include "base/parallel.hpp"
 #include "base/text.hpp"
-#include "shipment/shipment.hpp"
 #include "shipment/wire_manifest.hpp"
 #include "store/transaction.hpp"
 
@@ -15,50 +15,32 @@ constexpr std::uint64_t slice_size = 8 * chunk_size;
 /// A slice may run one chunk over.
 constexpr std::uint64_t batch_capacity = slice_size + chunk_size;
 
-}  // namespace
-
 struct IncomingChunk {
   ChunkRecord record;
   std::span<std::byte> out;
   bool filled = false;
 };
 
-class Delivery::State {
+class Delivery {
  public:
-  State(const Store& store, const std::string& name, std::string_view manifest)
-      : manifest_(wire::decode(manifest)),
+  Delivery(const Store& store, const std::string& name, const Supply& supply)
+      : supply_(supply),
+        manifest_(wire::decode(supply(std::string(wire::manifest_part)).view())),
         store_(store.path()),
         scratch_(os::Mapping::anonymous(batch_capacity, true)),
-        transaction_(std::in_place, store_, name, CommitOptions()),
+        transaction_(store_, name, {}),
         index_(store_) {}
 
-  std::string advance() {
-    while (transaction_) {
-      const auto lacking = std::ranges::find(chunks_, false, &IncomingChunk::filled);
-      if (lacking != chunks_.end()) return manifest_.segments()[wanted_ = lacking->record.segment].hex();
-      // A transaction that has failed must not be written to again.
-      try {
-        transaction_->write(slices_);
-        if (!start_batch()) {
-          transaction_->commit(manifest_.description());
-          transaction_.reset();
-        }
-      } catch (...) {
-        transaction_.reset();
-        failed_ = true;
-        throw;
-      }
+  void run() {
+    while (start_batch()) {
       fill_from_parcel();
       fill_from_store();
+      for (const IncomingChunk& chunk : chunks_) {
+        if (!chunk.filled) fetch(chunk.record.segment);
+      }
+      transaction_.write(slices_);
     }
-    if (failed_) throw ArgumentError("this delivery has failed; start another");
-    return "";
-  }
-
-  void offer(Bytes parcel) {
-    parcel_ = std::move(parcel);
-    held_ = wanted_;
-    fill_from_parcel();
+    transaction_.commit(manifest_.description());
   }
 
  private:
@@ -85,6 +67,13 @@ class Delivery::State {
       if (position_ == 0) ++storage_;
     }
     return !slices_.empty();
+  }
+
+  void fetch(std::uint16_t parcel) {
+    parcel_ = {};
+    parcel_ = supply_(manifest_.segments()[parcel].hex());
+    held_ = parcel;
+    fill_from_parcel();
   }
 
   void fill_from_parcel() {
@@ -130,13 +119,12 @@ class Delivery::State {
     }
   }
 
+  const Supply& supply_;
   Manifest manifest_;
   StoreDirectory store_;
   std::shared_ptr<os::Mapping> scratch_;
-  /// Empty once it has committed or failed.
-  std::optional<Transaction> transaction_;
+  Transaction transaction_;
   Index index_;
-  bool failed_ = false;
 
   /// Where the next batch starts.
   std::size_t storage_ = 0;
@@ -146,22 +134,13 @@ class Delivery::State {
 
   Bytes parcel_;
   std::uint16_t held_ = zero_segment;
-  std::uint16_t wanted_ = zero_segment;
 };
 
-Delivery::Delivery(const Store& store, const std::string& name, std::string_view manifest) {
+}  // namespace
+
+void deliver(const Store& store, const std::string& name, const Supply& supply) {
   check_commit(name, {});
-  state_ = std::make_unique<State>(store, name, manifest);
-}
-
-Delivery::~Delivery() = default;
-
-std::string Delivery::advance() {
-  return state_->advance();
-}
-
-void Delivery::offer(Bytes parcel) {
-  state_->offer(std::move(parcel));
+  Delivery(store, name, supply).run();
 }
 
 }  // namespace mstore

@@ -1,5 +1,6 @@
 sources = files(
   'delivery.cpp',
+  'host_cache.cpp',
   'shipment.cpp',
   'wire_manifest.cpp',
 )

@@ -140,10 +140,6 @@ std::string Shipment::id() const {
   return state_->id.hex();
 }
 
-const std::string& Shipment::manifest() const {
-  return state_->manifest;
-}
-
 std::vector<std::string> Shipment::parcels() const {
   std::vector<std::string> names;
   names.reserve(state_->order.size());
@@ -151,10 +147,11 @@ std::vector<std::string> Shipment::parcels() const {
   return names;
 }
 
-Bytes Shipment::pack(const std::string& parcel) const {
-  const auto found = state_->parcels.find(Digest::parse(parcel).value_or(Digest()));
+Bytes Shipment::pack(const std::string& part) const {
+  if (part == wire::manifest_part) return Bytes(state_->manifest);
+  const auto found = state_->parcels.find(Digest::parse(part).value_or(Digest()));
   if (found == state_->parcels.end() || found->second.chunks.empty())
-    throw ArgumentError(cat("this shipment has no parcel ", quote(parcel), " to pack"));
+    throw ArgumentError(cat("this shipment has no parcel ", quote(part), " to pack"));
   const std::vector<OutgoingChunk>& chunks = found->second.chunks;
   const Buffer packed = allocate(found->second.size, true);
   parallel_for(chunks.size(), packed.size, [&](std::size_t i) {

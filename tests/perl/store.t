@@ -5,6 +5,7 @@ use FindBin qw($Bin);
 use lib "$Bin/lib";
 
 use PDL;
+use Storable qw(nstore);
 use Test::More;
 use Errno qw(ENOENT);
 use Fcntl qw(LOCK_SH);
@@ -84,7 +85,7 @@ subtest 'an open model' => sub {
     $model->evict;
     $model->close;
     is( $written->sclr, 5 );
-    fails( sub { $model->get('b') }, 'ArgumentError', q{'m' has been closed} );
+    fails( sub { $model->get('b') }, 'ArgumentError', q{'m:v1' has been closed} );
 };
 
 subtest 'a writer' => sub {
@@ -92,13 +93,39 @@ subtest 'a writer' => sub {
     $store->writer('dropped')->add( w => $w );
     my $writer = $store->writer( 'm', tags => 't' );
     $writer->add( "w$_", $w + $_ ) for 1, 2;
-    fails( sub { $writer->version }, 'ArgumentError', 'not committed' );
+    fails( sub { $writer->version },              'ArgumentError',    'not committed' );
+    fails( sub { $writer->add( bad => [ \1 ] ) }, 'UnsupportedError', q{'bad/0'} );
     is( $writer->commit, $writer->version );
     same( $store->load('m:t')->{w2}, $w + 2, 'streamed' );
     my $aborted = $store->writer('aborted');
     $aborted->abort;
     fails( sub { $aborted->commit }, 'ArgumentError', q{} );
     is_deeply( [ $store->names ], ['m'] );
+};
+
+subtest 'versions compare by ref and id' => sub {
+    my ( $store, $other ) = ( new_store(), new_store() );
+    my @versions = ( $store->save( 'm', [1] ), $store->save( 'm', [1] ), $other->save( 'm', [2] ) );
+    is_deeply( [ map { $_ == $store->resolve('m:v1') ? 1 : 0 } @versions ], [ 1, 0, 0 ] );
+    ok( $versions[0] != $versions[1] );
+};
+
+subtest 'Storable carries handles to another process' => sub {
+    my ( $store, $folder ) = ( new_store(), scratch() );
+    my $graph
+        = MStore::Graph->new( [ { op => 'null', name => '7', attrs => { k => 1 } } ], [ [ 0, 0 ] ], { n => 1 << 40 } );
+    my $version = $store->save( '1', { w => $w }, graph => $graph );
+    MStore::save_file( { w => $w }, "$folder/m.mstore" );
+    nstore( [ $store, $version, $graph, $store->open( '1', verify => 1 ), MStore::open_file("$folder/m.mstore") ],
+        "$folder/frozen" );
+    $store->save( '1', {} );
+    my $script = <<~'PERL';
+        my ( $store, $version, $graph, @models ) = retrieve(shift)->@*;
+        exit grep { $_ } $store->open($version)->graph == $graph, map { $_->contains('w') } @models;
+        PERL
+    system $^X, ( map { "-I$_" } @INC ), '-MMStore', '-MStorable', '-e', $script, "$folder/frozen";
+    is( $?, 3 << 8 );
+    fails( sub { nstore( [ $store->writer('m') ], "$folder/frozen" ) }, 'ArgumentError', 'writer' );
 };
 
 subtest 'files and formats' => sub {

@@ -61,6 +61,15 @@ subtest 'names are characters, however Perl holds them' => sub {
     ok( -f $path, 'a path is bytes' );
 };
 
+subtest 'undecoded UTF-8 is refused, not saved garbled' => sub {
+    utf8::encode( my $typed = 'modèle' );
+    fails( sub { $store->save( $typed, {} ) }, 'ArgumentError',    'modèle.*use utf8' );
+    fails( sub { id_of($_) },                  'UnsupportedError', 'modèle.*use utf8' ) for { $typed => 1 }
+    , [$typed];
+    utf8::upgrade($typed);
+    is_deeply( reloaded( reloaded( { $typed => $typed } ) ), { $typed => $typed }, 'these are characters' );
+};
+
 subtest 'a refused tree is named, and changes nothing' => sub {
     my $before = listing( $store->path );
     my $loop   = {};

@@ -168,8 +168,10 @@ def test_diff(store):
     )
     diff = store.diff(first, second, sizes=True)
     assert (diff.added, diff.removed, diff.changed, diff.values.changed) == (["new"], ["gone"], ["moved"], ["step"])
-    assert (diff.metadata, diff.files.changed) == (mstore.NameChanges(["b"], ["a"], []), ["f"])
-    assert diff.sizes == [mstore.ChangeSize("moved", 1, 4, 3.0, pytest.approx(3 / np.linalg.norm([4, 5, 6, 7])))]
+    assert (diff.metadata, diff.files.changed) == (mstore.NameChanges(added=["b"], removed=["a"], changed=[]), ["f"])
+    relative = pytest.approx(3 / np.linalg.norm([4, 5, 6, 7]))
+    moved = mstore.ChangeSize(name="moved", changed_elements=1, elements=4, max_abs=3.0, relative=relative)
+    assert diff.sizes == [moved]
     assert (diff.identical, store.diff(first, first).identical) == (False, True)
 
 

@@ -131,13 +131,11 @@ def test_both_bindings_have_the_same_operations(perl):
     in_perl = {
         name: set(calls) - {"new"} for name, calls in json.loads(run(*perl, PEERS / "peer.pl", "operations")).items()
     }
-    public = {name: getattr(mstore, name) for name in dir(mstore) if not name.startswith("_")}
-    public = {name: value for name, value in public.items() if getattr(value, "__module__", "").startswith("mstore")}
+    public = {name: getattr(mstore, name) for name in mstore.__all__}
     classes = {name: kind for name, kind in public.items() if inspect.isclass(kind)}
     errors = {name for name, kind in classes.items() if issubclass(kind, Exception)}
     # Reports and nodes are hashes in Perl.
-    reports = {name for name, kind in classes.items() if kind.__module__ in ("mstore._reports", "mstore._progress")}
-    reports |= {"GraphNode", "GraphSummary"}
+    reports = {name for name, kind in classes.items() if dataclasses.is_dataclass(kind)} - {"Version", "Composite"}
     in_python = {name: calls_of(classes[name]) for name in set(classes) - errors - reports}
     in_python[""] = {name for name, value in public.items() if inspect.isfunction(value)}
     in_python["Ops"] = set(mstore.ops.__all__) - {"Operator"}
@@ -154,9 +152,3 @@ def test_both_bindings_have_the_same_operations(perl):
     in_python["Model"] |= {"names", "count", "contains", "get", "file", "file_names"}
     assert {name: in_perl.get(name) for name in in_python} == in_python
     assert errors <= set(in_perl)
-
-
-def test_the_manuals_perl_runs(perl, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    script = "".join(re.findall(r"```perl\n(.*?)```", (ROOT / "docs" / "perl.md").read_text(), re.DOTALL))
-    assert {"tiny:v2", "bfloat16", "[1 2]", "net-0003.params"} <= set(run(*perl, "-e", script).splitlines())

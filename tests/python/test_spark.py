@@ -262,9 +262,9 @@ def test_a_harmed_cache_is_filled_again(sc, cache, harm):
 
 def test_a_parcel_damaged_on_the_way_is_refused(sc, cache, monkeypatch):
     shared = ModelBroadcast(cache).broadcast(sc, {"w": weights(1)})
-    sound = mstore.spark.read
+    sound = mstore._spark.read
     with monkeypatch.context() as patch:
-        patch.setattr(mstore.spark, "read", lambda b: got[::-1] if isinstance(got := sound(b), bytes) else got)
+        patch.setattr(mstore._spark, "read", lambda b: got[::-1] if isinstance(got := sound(b), bytes) else got)
         with pytest.raises(mstore.CorruptError, match="on arrival"):
             shared.value()
     assert mstore.Store(cache).names() == []
@@ -319,7 +319,7 @@ def test_an_executor_killed_while_it_fills_the_cache(sc, cache, tmp_path):
     killed = tmp_path / "killed"
 
     def work():
-        sound, calls = mstore.spark.read, []
+        sound, calls = mstore._spark.read, []
 
         def read_or_die(broadcast):
             calls.append(broadcast)
@@ -329,11 +329,11 @@ def test_an_executor_killed_while_it_fills_the_cache(sc, cache, tmp_path):
                 os._exit(1)
             return sound(broadcast)
 
-        mstore.spark.read = read_or_die
+        mstore._spark.read = read_or_die
         try:
             return checksums(shared.value())
         finally:
-            mstore.spark.read = sound
+            mstore._spark.read = sound
 
     assert in_tasks(sc, work) == [checksums(tree)] * 2
     assert killed.exists()

@@ -21,7 +21,7 @@ our $VERSION = MStore::Native::library_version();    ## no critic (ProhibitCompl
 our @EXPORT_OK
     = qw(save_file load_file open_file convert dtype as_dtype to_float compact zeros_like quantize dequantize progress);
 
-my %BITS = map { $_->[0] => $_->[2] } MStore::Native::dtype_table()->@*;
+my %BITS = map { $_->@* } MStore::Native::dtype_table()->@*;
 my %watching;
 
 sub save_file ( $tree, $path, @pairs ) {
@@ -34,7 +34,7 @@ sub load_file ( $path, @pairs ) {
 }
 
 sub open_file ( $path, @pairs ) {
-    return MStore::Model->_new( MStore::Native::open_file( path_text($path), opening( \@pairs ) ), "$path" );
+    return MStore::Model->_new( MStore::Native::open_file( path_text($path), opening( \@pairs ) ) );
 }
 
 sub convert ( $source, $destination, @pairs ) {
@@ -92,6 +92,8 @@ sub _report ( $activity, $done, $total ) {
     return;
 }
 
+no MStore::Arguments;
+
 1;
 
 __END__
@@ -123,7 +125,8 @@ reaches neither the file nor any other load. An ndarray, or any slice of it, kee
 
 Dimensions are reversed: a tensor of shape (2, 3) has the dims (3, 2).
 
-Options are C<< name => value >> pairs, and an undefined one has its default. Names are character strings.
+Options are C<< name => value >> pairs, and an undefined one has its default. Names, keys and strings are
+characters: one that holds undecoded UTF-8 is refused, so write C<use utf8>, and decode what you read.
 Paths are given and returned as Perl's own C<open> takes them. A call that fails dies with an L<MStore::Error>.
 
 L<MStore::Store> holds versions of models, L<MStore::Model> is an open model, and L<MStore::Values> says what
@@ -217,7 +220,7 @@ The C<float> ndarray that a C<rowwise_int8> composite stands for.
 
 Runs the second function and returns what it returns. During its long calls, the first is called about twenty
 times a second with C<activity>, C<done> and C<total>, in bytes; C<total> is 0 when unknown. It must not use
-the store that is being written, or resize the ndarrays that are being saved.
+the store, writer or model that the call is using, or resize the ndarrays that are being saved.
 
 Signal handlers run at the same points. If the callback or a handler dies, the call stops, cleans up and passes
 the error on.
@@ -226,5 +229,8 @@ the error on.
 
 A forked child can use everything but an open L<MStore::Writer>. A new thread can use stores and versions. It
 gets no copy of models, graphs, writers or ndarrays, and must open its own.
+
+L<Storable> freezes stores, versions, graphs and models, so they can be passed between processes. A model is frozen
+as its path, id and options, and thawing opens the same bytes.
 
 =cut

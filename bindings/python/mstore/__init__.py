@@ -1,7 +1,7 @@
 """A memory-mapped, zero-copy model store."""
 
-import importlib
-from types import ModuleType
+from importlib import import_module as _import_module
+from types import ModuleType as _Module
 
 from mstore._composite import Composite
 from mstore._errors import (
@@ -19,21 +19,22 @@ from mstore._graph import Graph, GraphNode, GraphSummary
 from mstore._model import Model
 from mstore._native import native as _library
 from mstore._progress import Progress, progress
+from mstore._publishing import publish as _publish
 from mstore._reports import (
     ChangeSize,
     Damage,
-    Diff,
+    DiffReport,
     GcReport,
     NameChanges,
     NameUsage,
     Sizes,
     TensorInfo,
     TensorStats,
-    Usage,
+    UsageReport,
     VerifyReport,
 )
 from mstore._store import Store, Writer
-from mstore._transforms import *  # noqa: F403
+from mstore._transforms import compact, dequantize, quantize, zeros_like
 from mstore._version import Version
 
 __version__: str = _library.library_version()
@@ -41,11 +42,11 @@ __version__: str = _library.library_version()
 _SUBMODULES = ("mxnet", "onnx", "ops", "spark", "torch", "transformers")
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> _Module:
     """Imports a submodule at first use, since most of them import a framework."""
     if name not in _SUBMODULES:
         raise AttributeError(f"module 'mstore' has no attribute {name!r}")
-    return importlib.import_module(f"mstore.{name}")
+    return _import_module(f"mstore.{name}")
 
 
 __all__ = [
@@ -55,7 +56,7 @@ __all__ = [
     "ConflictError",
     "CorruptError",
     "Damage",
-    "Diff",
+    "DiffReport",
     "Error",
     "FormatError",
     "GcReport",
@@ -73,13 +74,19 @@ __all__ = [
     "TensorInfo",
     "TensorStats",
     "UnsupportedError",
-    "Usage",
+    "UsageReport",
     "VerifyReport",
     "Version",
     "Writer",
+    "compact",
     "convert",
+    "dequantize",
     "load_file",
     "open_file",
     "progress",
+    "quantize",
     "save_file",
+    "zeros_like",
 ]
+
+_publish(globals())

@@ -9,17 +9,15 @@ import numpy as np
 import torch
 
 from mstore._errors import ArgumentError, Error
-from mstore._leaves import carrier, dtype_code
+from mstore._leaves import carrier, dtype_code, plain_array
 from mstore._model import Model
 
 
 class MismatchError(Error, RuntimeError):
     """The saved tensors do not fit the module."""
 
-    __module__ = "mstore.torch"
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AttachReport:
     #: Names that now use the tree's own memory.
     mapped: list[str]
@@ -79,7 +77,7 @@ def attach(module: Any, tree: Mapping[str, Any], strict: bool = True) -> AttachR
 class _Plan:
     def __init__(self, module: Any, tree: Mapping[str, Any]) -> None:
         self.module, self.tree = module, tree
-        self.report = AttachReport([], {}, [], [])
+        self.report = AttachReport(mapped=[], copied={}, missing=[], unexpected=[])
         self.problems: list[str] = []
         self.on_meta = list(_plain_attributes_on_meta(module))
         #: Where the module holds each of its tensors, by id.
@@ -171,15 +169,20 @@ def _as_torch(name: str, value: Any) -> tuple[Any, str | None]:
     """The value as a torch tensor, and why it is a copy, if it is."""
     if isinstance(value, torch.Tensor):
         return value, None
-    if not isinstance(value, np.ndarray) or (code := dtype_code(value.dtype)) is None:
+    if not isinstance(value, np.ndarray):
         raise MismatchError(f"cannot attach {name!r}: it is a {type(value).__name__}, not a tensor")
+    try:
+        value, code = plain_array(value), dtype_code(value.dtype)
+    except TypeError as error:
+        raise MismatchError(f"cannot attach {name!r}: {error}") from None
     reason = None
     if not value.flags.writeable:
         reason = "it is read-only, and torch needs mode='private'"
-    elif not value.dtype.isnative or any(stride < 0 for stride in value.strides):
+    elif not value.dtype.isnative or any(stride < 0 or stride % value.itemsize for stride in value.strides):
         reason = "torch cannot view its byte order or strides"
     if reason is not None:
         value = value.astype(value.dtype.newbyteorder("="), order="C")
+    assert code is not None
     raw, to_torch = carrier(code, True)
     assert to_torch is not None
     return to_torch(value.view(raw)), reason

@@ -1,13 +1,11 @@
 """Models as single files and folders."""
 
-import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from mstore._graph import Graph, packed
 from mstore._loader import Loader
-from mstore._model import Model, Origin
+from mstore._model import Model, model_from
 from mstore._native import Framework, Mode, PathLike, Strings, decoded, listed, native
 
 
@@ -47,8 +45,7 @@ def load_file(
 
 def open_file(path: PathLike, *, framework: Framework = None, mode: Mode = "private", verify: bool = False) -> Model:
     """Opens a file, a shard index or a folder of any supported format."""
-    text = os.fsdecode(path)
-    return Model(Origin(text and str(Path(text).absolute()), None, framework, mode, verify))
+    return model_from(native.open_file(path, {"mode": mode, "verify": bool(verify)}), framework)
 
 
 def convert(

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 from mstore._errors import ArgumentError, FormatError
-from mstore._native import PathLike, native
+from mstore._native import PathLike, Strings, listed, native
 
 #: (node, output, version); where one is given, the version may be left out.
 Entry: TypeAlias = tuple[int, ...]
@@ -26,12 +26,12 @@ class GraphNode:
     outputs: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class GraphSummary:
     """Counts include subgraphs."""
 
     nodes: int
-    #: Every variable: a graph alone cannot tell data from parameters.
+    #: Variables that no parameter feeds.
     inputs: list[str]
     outputs: list[str]
     operators: dict[str, int]
@@ -99,8 +99,9 @@ class Graph:
     def attrs(self) -> dict[str, Attribute]:
         return dict(self._handle.attrs())
 
-    def summary(self) -> GraphSummary:
-        return GraphSummary(**self._handle.summary())
+    def summary(self, parameters: Strings = ()) -> GraphSummary:
+        """`parameters` are tensor names, such as an open model's; those variables are not inputs."""
+        return GraphSummary(**self._handle.summary(listed(parameters)))
 
     def without_amp_cast(self) -> "Graph":
         """The graph that `to_json` writes by default."""
@@ -119,8 +120,11 @@ class Graph:
     def __repr__(self) -> str:
         return f"<mstore.Graph, {self.summary().nodes} nodes>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpack, (packed(self),)
+    def __getstate__(self) -> Any:
+        return packed(self)
+
+    def __setstate__(self, state: Any) -> None:
+        self._handle = native.graph_from_packed(state)
 
 
 def wrap(handle: Any) -> Graph:
@@ -136,7 +140,3 @@ def packed(graph: Graph | None) -> Any:
     if not isinstance(graph, Graph):
         raise ArgumentError(f"a graph must be a mstore.Graph, not {type(graph).__name__}; see Graph.from_json")
     return graph._handle.packed()
-
-
-def _unpack(fields: Any) -> Graph:
-    return wrap(native.graph_from_packed(fields))

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from mstore._composite import Composite
+from mstore._model import Model
 from mstore._native import native
 
-_TABLE: list[tuple[str, str, int]] = native.dtype_table()
-_CODES = {name: code for code, (name, _, _) in enumerate(_TABLE)}
+_TABLE: list[tuple[str, int]] = native.dtype_table()
+_CODES = {name: code for code, (name, _) in enumerate(_TABLE)}
 _TORCH_SPELLINGS = {"float4_e2m1fn": "float4_e2m1fn_x2"}
 _TORCH_CODES = {"torch." + _TORCH_SPELLINGS.get(name, name): code for name, code in _CODES.items()}
 
@@ -27,7 +28,7 @@ def dtype_code(dtype: Any) -> int | None:
     code = _CODES.get(dtype.name)
     if code is None or dtype.fields is not None:
         raise TypeError(f"its dtype, {dtype}, is not a number type that mstore holds")
-    if _TABLE[code][2] < 8:
+    if _TABLE[code][1] < 8:
         raise TypeError(f"NumPy gives each {dtype} a byte, and mstore holds it only packed; save .view('uint8')")
     return code
 
@@ -37,7 +38,7 @@ def _is_numpys_own(name: str) -> bool:
 
 
 def _numpy_dtype(code: int) -> np.dtype[Any]:
-    name, _, bits = _TABLE[code]
+    name, bits = _TABLE[code]
     if _is_numpys_own(name):
         return np.dtype(name)
     import ml_dtypes
@@ -59,11 +60,20 @@ def carrier(code: int, for_torch: bool) -> tuple[np.dtype[Any], Callable[[Any], 
         return _numpy_dtype(code), None
     import torch
 
-    name, _, bits = _TABLE[code]
+    name, bits = _TABLE[code]
     if _is_numpys_own(name):
         return np.dtype(name), torch.from_numpy
     raw, dtype = np.dtype(np.int16 if bits == 16 else np.uint8), _torch_dtype(code)
     return raw, torch.from_numpy if dtype is None else lambda array: torch.from_numpy(array).view(dtype)
+
+
+def plain_array(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """Refuses a subclass whose elements are not all that it holds, as with a mask or a unit."""
+    if hasattr(array, "mask"):
+        raise TypeError("a masked array would lose its mask; save .data and .mask")
+    if not isinstance(array, np.memmap | np.matrix) and (attributes := getattr(array, "__dict__", None)):
+        raise TypeError(f"a {type(array).__name__} would lose its {', '.join(attributes)}; save np.asarray() of it")
+    return np.asarray(array)
 
 
 def lower(value: Any) -> tuple[Any, ...]:
@@ -73,9 +83,7 @@ def lower(value: Any) -> tuple[Any, ...]:
             raise TypeError("a composite's kind must be a str")
         return "composite", value.kind, dict(value.parts), dict(value.attrs)
     if isinstance(value, np.ndarray):
-        if hasattr(value, "mask"):
-            raise TypeError("a masked array would lose its mask; save .data and .mask")
-        return "value", np.asarray(value)
+        return "value", plain_array(value)
     if isinstance(value, np.str_ | np.bytes_):
         return "value", value.item()
     if isinstance(value, str) and not isinstance(value, Enum):
@@ -86,6 +94,9 @@ def lower(value: Any) -> tuple[Any, ...]:
         if not value.isnative:
             raise TypeError(f"the dtype {value} has a foreign byte order")
         return "dtype", dtype_code(value), False
+    if isinstance(value, Model):
+        # As a mapping, it lacks its nesting and its plain values.
+        return "value", value.tree()
     if isinstance(value, Mapping):
         return "value", dict(value)
     if (torch := sys.modules.get("torch")) is not None:
@@ -124,7 +135,7 @@ def parameter_from(tensor: Any, requires_grad: bool) -> Any:
 
 def composite_from(kind: str, parts: dict[str, Any], attrs: dict[str, Any], for_torch: bool) -> Any:
     composite = Composite(kind, parts, attrs)
-    if not (for_torch and kind.startswith("torch.")):
+    if not (for_torch and kind.startswith("torch.")) or any(isinstance(part, np.ndarray) for part in parts.values()):
         return composite
     from mstore import _torch_leaves
 

@@ -2,32 +2,23 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from mstore._errors import ArgumentError, ConflictError, NotFoundError
+from mstore._errors import ArgumentError, NotFoundError
 from mstore._graph import Graph, wrap
 from mstore._loader import Loader
-from mstore._native import Framework, Mode, Strings, listed, native
-from mstore._reports import Diff, Sizes, TensorInfo, TensorStats, VerifyReport, diff_report, tensor_info, verify_report
+from mstore._native import Framework, Strings, listed, native
+from mstore._reports import (
+    DiffReport,
+    Sizes,
+    TensorInfo,
+    TensorStats,
+    VerifyReport,
+    diff_report,
+    tensor_info,
+    verify_report,
+)
 from mstore._version import Version, version_from
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where and how a model was opened. `ref` is None for a file."""
-
-    path: str
-    ref: str | None
-    framework: Framework
-    mode: Mode
-    verify: bool
-
-    def open(self) -> Any:
-        options = {"mode": self.mode, "verify": bool(self.verify)}
-        if self.ref is None:
-            return native.open_file(self.path, options)
-        return native.StoreHandle(self.path).open(self.ref, options)
 
 
 class Model(Mapping[str, Any]):
@@ -37,13 +28,20 @@ class Model(Mapping[str, Any]):
     same memory; separate opens never do. Tensors outlive it. It is thread-safe, and pickles as a reference.
     """
 
-    def __init__(self, origin: Origin) -> None:
-        self._origin = origin
-        self._state: tuple[Any, Loader] | None = None
-        loader = Loader(origin.framework)
-        self._state = (origin.open(), loader)
-        fields = self._handle.version()
-        self._version = None if fields is None else version_from(fields, origin.path)
+    _state: tuple[Any, Loader] | None
+    _framework: Framework
+    #: Of the file or the store.
+    _path: str
+    _version: Version | None
+
+    def __init__(self) -> None:
+        raise TypeError("a Model comes from Store.open or mstore.open_file")
+
+    def _adopt(self, handle: Any, framework: Framework) -> None:
+        self._state, self._framework = (handle, Loader(framework)), framework
+        self._path = os.fsdecode(handle.path())
+        fields = handle.version()
+        self._version = None if fields is None else version_from(fields, self._path)
 
     def _open_state(self) -> tuple[Any, Loader]:
         if (state := self._state) is None:
@@ -56,7 +54,7 @@ class Model(Mapping[str, Any]):
 
     @property
     def _name(self) -> str:
-        return self._origin.path if self._version is None else self._version.ref
+        return self._path if self._version is None else self._version.ref
 
     @property
     def id(self) -> str:
@@ -124,11 +122,13 @@ class Model(Mapping[str, Any]):
     def sizes(self) -> Sizes:
         return Sizes(**self._handle.sizes())
 
-    def verify(self) -> VerifyReport:
-        """Hashes the stored bytes; writes to tensors do not count."""
-        return verify_report(self._handle.verify())
+    def verify(self, select: Strings | None = None) -> VerifyReport:
+        """Hashes the stored bytes, or those whose flat names match the globs; writes to tensors do not count."""
+        return verify_report(self._handle.verify(listed(select)))
 
-    def diff(self, other: "Model", *, sizes: bool = False) -> Diff:
+    def diff(self, other: "Model", *, sizes: bool = False) -> DiffReport:
+        if not isinstance(other, Model):
+            raise ArgumentError(f"a model can be compared only with another, not with a {type(other).__name__}")
         return diff_report(self._handle.diff(other._handle, bool(sizes)))
 
     def prefetch(self) -> None:
@@ -155,25 +155,27 @@ class Model(Mapping[str, Any]):
     def __repr__(self) -> str:
         return f"<mstore.Model {self._name!r}, {'closed' if self._state is None else f'{len(self)} tensors'}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self._origin, self.id, self._version)
+    def __getstate__(self) -> tuple[Any, Framework]:
+        return self._handle.reference(), self._framework
+
+    def __setstate__(self, state: tuple[Any, Framework]) -> None:
+        self._adopt(native.reopen(state[0]), state[1])
 
 
-def _reopen(origin: Origin, model_id: str, version: Version | None) -> Model:
-    ref = None if version is None else f"{version.name}@{model_id}"
-    model = Model(Origin(origin.path, ref, origin.framework, origin.mode, origin.verify))
-    if model.id != model_id:
-        raise ConflictError(f"{origin.path!r} has been replaced since it was pickled; keep versions in a store")
-    model._version = version
+def model_from(handle: Any, framework: Framework) -> Model:
+    model = Model.__new__(Model)
+    model._adopt(handle, framework)
     return model
 
 
 class _Files(Mapping[str, bytes]):
     def __init__(self, handle: Any) -> None:
         self._handle = handle
-        self._names: list[str] = handle.file_names()
+        self._names: dict[str, None] = dict.fromkeys(handle.file_names())
 
     def __getitem__(self, name: str) -> bytes:
+        if not isinstance(name, str):
+            raise NotFoundError(f"there is no attached file {name!r}; their names are strings")
         return bytes(self._handle.file(name))
 
     def __contains__(self, name: object) -> bool:
@@ -186,4 +188,4 @@ class _Files(Mapping[str, bytes]):
         return len(self._names)
 
     def __repr__(self) -> str:
-        return f"<attached files {self._names}>"
+        return f"<attached files {list(self._names)}>"

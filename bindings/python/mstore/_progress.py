@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple
+from dataclasses import dataclass
 
 
-class Progress(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Progress:
     activity: str
     done: int
     #: In bytes; 0 when unknown.
@@ -20,7 +21,7 @@ _callback: ContextVar[Callable[[Progress], object] | None] = ContextVar("mstore_
 def progress(callback: Callable[[Progress], object]) -> Iterator[None]:
     """Calls `callback` about twenty times a second during this thread's long calls.
 
-    If it raises, the call stops and cleans up. It must not use the store that is being written.
+    If it raises, the call stops and cleans up. It must not use the store, writer or model that the call is using.
     """
     token = _callback.set(callback)
     try:
@@ -31,4 +32,4 @@ def progress(callback: Callable[[Progress], object]) -> Iterator[None]:
 
 def report(activity: str, done: int, total: int) -> None:
     if (callback := _callback.get()) is not None:
-        callback(Progress(activity, done, total))
+        callback(Progress(activity=activity, done=done, total=total))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TensorInfo:
     name: str
     #: NumPy's spelling of the real type, even where the tensor loads as raw bits.
@@ -24,7 +24,7 @@ class TensorInfo:
     requires_grad: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TensorStats:
     """Of the finite values; of magnitudes, for complex ones."""
 
@@ -36,7 +36,7 @@ class TensorStats:
     histogram: list[int]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Sizes:
     logical_bytes: int
     stored_bytes: int
@@ -46,7 +46,7 @@ class Sizes:
     saved_by_zeros: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Damage:
     #: The tensor or attached file; empty when the fault is in the store's own records.
     tensor: str
@@ -55,7 +55,7 @@ class Damage:
     cause: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class VerifyReport:
     ok: bool
     damaged: list[Damage]
@@ -65,14 +65,14 @@ class VerifyReport:
         return self.ok
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class NameChanges:
     added: list[str]
     removed: list[str]
     changed: list[str]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ChangeSize:
     name: str
     changed_elements: int
@@ -82,21 +82,26 @@ class ChangeSize:
     relative: float
 
 
-@dataclass(frozen=True)
-class Diff(NameChanges):
+@dataclass(frozen=True, kw_only=True)
+class DiffReport:
     """`added`, `removed` and `changed` are tensors; `values` has the tree's other leaves."""
 
+    added: list[str]
+    removed: list[str]
+    changed: list[str]
     values: NameChanges
     metadata: NameChanges
     files: NameChanges
     #: The graphs differ, or only one model has one.
     graph_changed: bool
     sizes: list[ChangeSize]
+    #: Nothing above was added, removed or changed.
+    same: bool
     #: The ids are equal. Models can also differ in order, ties or layout alone.
     identical: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class NameUsage:
     name: str
     versions: int
@@ -107,8 +112,8 @@ class NameUsage:
     freeable_bytes: int
 
 
-@dataclass(frozen=True)
-class Usage:
+@dataclass(frozen=True, kw_only=True)
+class UsageReport:
     #: What every version would take as a file of its own, with nothing shared.
     logical_bytes: int
     #: Chunks in the arena, dead ones included.
@@ -119,7 +124,7 @@ class Usage:
     names: list[NameUsage]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class GcReport:
     freed_bytes: int
     #: Left behind, in segments that are mostly alive.
@@ -139,12 +144,12 @@ def verify_report(fields: dict[str, Any]) -> VerifyReport:
     return VerifyReport(**fields | parts)
 
 
-def diff_report(fields: dict[str, Any]) -> Diff:
+def diff_report(fields: dict[str, Any]) -> DiffReport:
     parts: dict[str, Any] = {name: NameChanges(**fields[name]) for name in ("values", "metadata", "files")}
     parts |= {"sizes": [ChangeSize(**size) for size in fields["sizes"]]}
-    return Diff(**fields | parts)
+    return DiffReport(**fields | parts)
 
 
-def usage_report(fields: dict[str, Any]) -> Usage:
+def usage_report(fields: dict[str, Any]) -> UsageReport:
     parts: dict[str, Any] = {"names": [NameUsage(**name) for name in fields["names"]]}
-    return Usage(**fields | parts)
+    return UsageReport(**fields | parts)

@@ -9,9 +9,9 @@ from mstore._errors import ArgumentError
 from mstore._files import attached
 from mstore._graph import Graph, packed
 from mstore._loader import Loader
-from mstore._model import Model, Origin
+from mstore._model import Model, model_from
 from mstore._native import Framework, Mode, PathLike, Strings, decoded, listed, native
-from mstore._reports import Diff, GcReport, Usage, VerifyReport, diff_report, usage_report, verify_report
+from mstore._reports import DiffReport, GcReport, UsageReport, VerifyReport, diff_report, usage_report, verify_report
 from mstore._version import Ref, Version, identity, ref_text, version_from
 
 Expect: TypeAlias = Version | Literal[False] | None
@@ -27,11 +27,13 @@ def _commit_options(
 class Writer:
     """Saves a model one tensor at a time. Leaving its `with` block commits, unless by an exception."""
 
-    def __init__(self, handle: Any, store: str) -> None:
-        self._handle = handle
-        self._store = store
-        self._version: Version | None = None
-        self._aborted = False
+    _handle: Any
+    _store: str
+    _version: Version | None = None
+    _aborted = False
+
+    def __init__(self) -> None:
+        raise TypeError("a Writer comes from Store.writer")
 
     @property
     def version(self) -> Version:
@@ -41,15 +43,15 @@ class Writer:
 
     def add(self, name: str, tensor: Any) -> None:
         """Consumes the bytes before it returns. Separate calls never tie."""
-        self._handle.add_from(name, {name: tensor})
+        self._handle.add(name, tensor)
 
     def commit(self) -> Version:
         self._version = version_from(self._handle.commit(), self._store, with_metadata=True)
         return self._version
 
     def abort(self) -> None:
-        self._aborted = True
         self._handle.abort()
+        self._aborted = True
 
     def __enter__(self) -> "Writer":
         return self
@@ -116,7 +118,11 @@ class Store:
         tags: Strings = (),
         expect: Expect = None,
     ) -> Writer:
-        return Writer(self._handle.writer(name, metadata, _commit_options(files, graph, tags, expect)), self._path)
+        """As `save`, one tensor at a time."""
+        writer = Writer.__new__(Writer)
+        writer._handle = self._handle.writer(name, metadata, _commit_options(files, graph, tags, expect))
+        writer._store = self._path
+        return writer
 
     def derive(
         self,
@@ -137,7 +143,8 @@ class Store:
         follow it, unless given too.
         """
         options = _commit_options(files, graph, tags, expect) | {"name": name, "delete": listed(delete)}
-        return self._kept(self._handle.derive(ref_text(base), tensors, metadata, options))
+        flat = dict(tensors) if isinstance(tensors, Model) else tensors
+        return self._kept(self._handle.derive(ref_text(base), flat, metadata, options))
 
     def load(
         self,
@@ -159,9 +166,7 @@ class Store:
         return self._handle.load(ref_text(ref), options).unpack(loader)
 
     def open(self, ref: Ref, *, framework: Framework = None, mode: Mode = "private", verify: bool = False) -> Model:
-        if ref is None:
-            raise ArgumentError("a name must be a str, not NoneType")
-        return Model(Origin(self._path, ref_text(ref), framework, mode, verify))
+        return model_from(self._handle.open(ref_text(ref), {"mode": mode, "verify": bool(verify)}), framework)
 
     def import_model(
         self, source: PathLike, name: str, *, select: Strings | None = None, tags: Strings = (), expect: Expect = None
@@ -207,15 +212,21 @@ class Store:
         """Hashes one version, or the whole store."""
         return verify_report(self._handle.verify(None if ref is None else ref_text(ref)))
 
-    def diff(self, a: Ref, b: Ref, *, sizes: bool = False) -> Diff:
+    def diff(self, a: Ref, b: Ref, *, sizes: bool = False) -> DiffReport:
         """`sizes` reads the changed tensors, to say how far each has moved."""
         return diff_report(self._handle.diff(ref_text(a), ref_text(b), bool(sizes)))
 
-    def usage(self) -> Usage:
+    def usage(self) -> UsageReport:
         return usage_report(self._handle.usage())
 
     def copy(self, refs: Ref | Iterable[Ref], destination: "Store | PathLike") -> list[Version]:
         """Copies versions with their ids, names and tags, sending only missing chunks. It is idempotent."""
-        target = destination if isinstance(destination, Store) else Store(destination)
+        target = destination if isinstance(destination, Store) else Store(os.fspath(destination))
         texts = [ref_text(ref) for ref in ([refs] if isinstance(refs, str | Version) else refs)]
         return [version_from(fields, target._path) for fields in self._handle.copy(texts, target._handle)]
+
+
+def require_store(store: Store) -> Store:
+    if not isinstance(store, Store):
+        raise ArgumentError(f"'store' must be a mstore.Store(path), not a {type(store).__name__}")
+    return store

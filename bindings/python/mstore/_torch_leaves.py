@@ -43,19 +43,25 @@ def lower(value: Any, dtype_code: Callable[[Any], int | None]) -> tuple[Any, ...
 def lower_remote(tensor: Any, code: int) -> tuple[Any, ...]:
     """A tensor on another device, which is fetched one chunk at a time."""
     if tensor.is_cuda:
+        if tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0:
+            raise TypeError("its storage has been freed")
         # The chunks are fetched by other threads, which are not on this thread's stream.
         torch.cuda.current_stream(tensor.device).synchronize()
     shape = tuple(tensor.shape)
     if str(tensor.dtype).endswith("_x2"):
+        if not shape or not tensor.is_contiguous():
+            raise TypeError("a packed tensor must be contiguous, with at least one dimension")
         shape = (*shape[:-1], shape[-1] * 2)
-    values, size = tensor.detach(), tensor.element_size()
+    size = tensor.element_size()
 
     def read(offset: int, length: int) -> bytes:
-        part = _elements(values, offset // size, (offset + length) // size)
-        fetched = torch.empty(part.shape, dtype=part.dtype, device="cpu").copy_(part)
+        part = _elements(tensor.detach(), offset // size, (offset + length) // size)
+        fetched = torch.empty(part.shape, dtype=part.dtype, device="cpu").copy_(part.cpu())
         return bytes(fetched.view(torch.uint8).numpy())
 
-    view = (tensor.device, tensor.data_ptr(), code, shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
+    # Devices that compute lazily give every tensor a null address. `read` keeps the id from being reused.
+    place = tensor.data_ptr() or f"object {id(tensor)}"
+    view = (tensor.device, place, code, shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
     parameter = isinstance(tensor, torch.nn.Parameter)
     return "deferred", code, shape, read, repr(view), parameter, parameter and tensor.requires_grad
 

@@ -6,8 +6,6 @@ from mstore._composite import Composite
 from mstore._loader import Loader
 from mstore._native import native
 
-__all__ = ["compact", "dequantize", "quantize", "zeros_like"]
-
 
 def compact(tree: Any) -> Any:
     """A copy whose tensors lie end to end in one storage for each dtype. Tied tensors stay tied."""

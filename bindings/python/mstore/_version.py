@@ -10,7 +10,7 @@ from mstore._errors import Error
 from mstore._native import native
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Version:
     """One commit of a model under a name, as it stood when it was looked up. It serves wherever a ref does."""
 
@@ -23,7 +23,9 @@ class Version:
     created: datetime = field(repr=False)
     #: Bytes of tensors and files that the store did not hold before this commit.
     bytes_added: int = field(compare=False)
-    _store: str = field(repr=False, compare=False)
+
+    def __init__(self) -> None:
+        raise TypeError("a Version comes from a Store; see Store.resolve")
 
     def __str__(self) -> str:
         return self.ref
@@ -31,7 +33,7 @@ class Version:
     @cached_property
     def metadata(self) -> dict[str, Any]:
         """Read from the store when first asked for."""
-        metadata: dict[str, Any] = native.StoreHandle(self._store).metadata(identity(self))
+        metadata: dict[str, Any] = native.StoreHandle(vars(self)["_store"]).metadata(identity(self))
         return metadata
 
 
@@ -49,8 +51,8 @@ def ref_text(ref: Ref) -> str:
 def version_from(fields: dict[str, Any], store: str, *, with_metadata: bool = False) -> Version:
     """`with_metadata` reads it now, for a version that may outlive its manifest."""
     created = datetime.fromtimestamp(fields["created"], timezone.utc)
-    converted: dict[str, Any] = {"tags": tuple(fields["tags"]), "created": created, "_store": store}
-    version = Version(**fields | converted)
+    version = Version.__new__(Version)
+    vars(version).update(fields, tags=tuple(fields["tags"]), created=created, _store=store)
     if with_metadata:
         with suppress(Error, OSError):
             _ = version.metadata

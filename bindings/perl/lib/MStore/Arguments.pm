@@ -5,6 +5,8 @@ use v5.36;
 use Exporter     qw(import);
 use List::Util   qw(any pairs);
 use Scalar::Util qw(blessed looks_like_number);
+use Sub::Util    qw(subname);
+use Symbol       qw(qualify_to_ref);
 use overload     ();
 
 use MStore::Error  ();
@@ -15,7 +17,17 @@ our @EXPORT_OK = qw(attachments is_a is_ndarray name_text opening options packed
 my %FLAG   = map { $_ => 1 } qw(all deduplicate dry_run durable remove_amp_cast sizes verify);
 my %NUMBER = map { $_ => 1 } qw(epoch keep wait);
 
-sub refuse ($message) { return MStore::ArgumentError->throw($message) }
+sub unimport ($) {
+    my $package = caller;
+    my $symbols = *{ qualify_to_ref("${package}::") }{HASH};
+    for my $name ( grep { /\A[a-z]/ && $_ ne 'import' } keys $symbols->%* ) {
+        my $code = $package->can($name) or next;
+        delete $symbols->{$name} if subname($code) ne "${package}::$name";
+    }
+    return;
+}
+
+sub refuse ($message) { return MStore::ArgumentError->_throw($message) }
 
 sub is_a ( $value, $class ) { return !!( blessed($value) && $value->isa($class) ) }
 
@@ -26,11 +38,12 @@ sub path_text ($path) { return blessed($path) && overload::Method( $path, q{""} 
 sub name_text ($ref) { return is_a( $ref, 'MStore::Version' ) ? $ref->ref . q{@} . $ref->id : $ref }
 
 sub options ( $pairs, @known ) {
-    refuse('options must be name => value pairs') if $pairs->@* % 2;
+    my $choice = 'choose from ' . join ', ', @known;
+    refuse("options must be name => value pairs; $choice") if $pairs->@* % 2;
     my %given;
     for my $pair ( pairs $pairs->@* ) {
         my ( $name, $value ) = ( $pair->[0] // q{}, $pair->[1] );
-        refuse( "there is no option '$name'; choose from " . join ', ', @known ) if !any { $_ eq $name } @known;
+        refuse("there is no option '$name'; $choice") if !any { $_ eq $name } @known;
         $given{$name}
             = !defined $value                             ? undef
             : $FLAG{$name}                                ? !!$value
@@ -43,7 +56,7 @@ sub options ( $pairs, @known ) {
 sub opening ( $pairs, @more ) {
     my $given = options( $pairs, qw(mode verify), @more );
     if ( ( $given->{mode} // q{} ) eq 'readonly' ) {
-        MStore::UnsupportedError->throw(q{PDL crashes on writing to read-only memory; use mode => 'private'});
+        MStore::UnsupportedError->_throw(q{PDL crashes on writing to read-only memory; use mode => 'private'});
     }
     return $given;
 }
@@ -80,6 +93,11 @@ MStore::Arguments - how MStore's modules read their arguments
 
 For MStore's own use. The native module checks types; this settles what Perl leaves open, such as whether 1 is
 a number or a truth.
+
+=head2 unimport
+
+C<no MStore::Arguments> ends a module. It removes every function that the module imported, which would otherwise
+serve as a method.
 
 =head2 refuse
 

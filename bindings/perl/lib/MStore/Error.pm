@@ -31,7 +31,7 @@ sub _new ( $class, $message, %fields ) {
     return bless { %fields, message => $message, file => $file, line => $line }, $class;
 }
 
-sub throw ( $class, $message ) { die $class->_new($message) }
+sub _throw ( $class, $message ) { die $class->_new($message) }
 
 sub message ($self) { return $self->{message} }
 sub errno   ($self) { return $self->{errno} }
@@ -117,11 +117,5 @@ The error number of an C<MStore::OSError>.
 =head2 path
 
 The path of an C<MStore::OSError>.
-
-=head2 throw
-
-    MStore::ArgumentError->throw($message);
-
-Dies with a new error of that class.
 
 =cut

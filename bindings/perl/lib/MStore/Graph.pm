@@ -17,6 +17,13 @@ sub _handle ($self) {
     return $self->{handle};
 }
 
+# In native order, since network order would turn large integers into text.
+sub STORABLE_freeze ( $self, $ ) { return Storable::freeze( $self->_handle->packed ) }
+
+sub STORABLE_thaw ( $self, $, $frozen ) {
+    return $self->{handle} = MStore::Native::graph_from_packed( Storable::thaw($frozen) );
+}
+
 sub _equals ( $self, $other, @ ) { return is_a( $other, __PACKAGE__ ) && $self->_handle->equals( $other->_handle ) }
 
 sub _tagged ($value) {
@@ -67,12 +74,15 @@ sub nodes ($self) {
     return @nodes;
 }
 
+sub summary ( $self, @pairs ) { return $self->_handle->summary( options( \@pairs, 'parameters' )->{parameters} ) }
+
 sub to_dot           ($self) { return $self->_handle->to_dot }
 sub heads            ($self) { return $self->_handle->heads->@* }
 sub attrs            ($self) { return $self->_handle->attrs }
-sub summary          ($self) { return $self->_handle->summary }
 sub instantiate      ($self) { return $self->_handle->instantiate }
 sub without_amp_cast ($self) { return __PACKAGE__->_wrap( $self->_handle->without_amp_cast ) }
+
+no MStore::Arguments;
 
 1;
 
@@ -147,8 +157,10 @@ A hash reference of integers, strings, and arrays of either.
 
 =head2 summary
 
+    my $summary = $graph->summary( parameters => [ $model->names ] );
+
 A hash reference with C<nodes>, C<inputs>, C<outputs>, C<operators>, C<casts> and C<custom_operators>. Counts
-include subgraphs.
+include subgraphs. The inputs are the variables that are not among C<parameters>.
 
 =head2 without_amp_cast
 

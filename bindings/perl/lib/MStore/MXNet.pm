@@ -16,6 +16,8 @@ sub export ( $model, $prefix, @pairs ) {
     return ( defined $symbol ? "$symbol" : undef, "$params" );
 }
 
+no MStore::Arguments;
+
 1;
 
 __END__

@@ -9,11 +9,17 @@ use MStore::Graph     ();
 use MStore::Native    ();
 use MStore::Version   ();
 
-sub _new ( $class, $handle, $name, $store = undef ) {
-    my $self = bless { handle => $handle, name => $name, cache => {} }, $class;
-    $self->{version} = MStore::Version->_new( $handle->version, $store ) if defined $store;
+sub _new ( $class, $handle ) { return bless( {}, $class )->_adopt($handle) }
+
+sub _adopt ( $self, $handle ) {
+    my ( $path, $fields ) = ( $handle->path->$*, $handle->version );
+    $self->%* = ( handle => $handle, name => $fields ? $fields->{ref} : $path, cache => {} );
+    $self->{version} = MStore::Version->_new( $fields, $path ) if $fields;
     return $self;
 }
+
+sub STORABLE_freeze ( $self, $ )                { return ( q{}, $self->_handle->reference ) }
+sub STORABLE_thaw   ( $self, $, $, $reference ) { return $self->_adopt( MStore::Native::reopen($reference) ) }
 
 sub _handle ($self) {
     my $handle = $self->{handle};
@@ -28,7 +34,8 @@ sub metadata ($self) { return $self->_handle->metadata }
 sub names    ($self) { return $self->_handle->names->@* }
 sub count    ($self) { return $self->_handle->count }
 sub sizes    ($self) { return $self->_handle->sizes }
-sub verify   ($self) { return $self->_handle->verify }
+
+sub verify ( $self, @pairs ) { return $self->_handle->verify( options( \@pairs, 'select' )->{select} ) }
 
 sub version ($self) {
     $self->{version}{metadata} //= $self->metadata if $self->{version} && blessed $self->{handle};
@@ -85,6 +92,8 @@ sub close ($self) {
     delete $self->@{qw(handle cache)};
     return;
 }
+
+no MStore::Arguments;
 
 1;
 
@@ -186,7 +195,10 @@ C<saved_by_equal_chunks> and C<saved_by_zeros>.
 
 =head2 verify
 
-Hashes the stored bytes; writes to ndarrays do not count. The report is that of L<MStore::Store/verify>.
+    my $report = $model->verify( select => 'encoder/*' );
+
+Hashes the stored bytes, or those whose flat names match; writes to ndarrays do not count. The report is that of
+L<MStore::Store/verify>.
 
 =head2 diff
 

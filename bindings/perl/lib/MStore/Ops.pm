@@ -37,7 +37,7 @@ sub _create ( $token, $attributes ) {
     my ( undef, undef, $name ) = split / /, $token, 3;
     my $known = $registration_of{$name};
     if ( !$known || $known->{token} ne $token ) {
-        MStore::ConflictError->throw("another thread registered '$name'; register it before starting threads");
+        MStore::ConflictError->_throw("another thread registered '$name'; register it before starting threads");
     }
     my $instance = $known->{factory}->($attributes);
     for my $method (qw(list_arguments list_outputs list_auxiliary_states)) {
@@ -51,6 +51,8 @@ sub _ask ( $instance, $method ) {
     my @names = $instance->$method;
     return @names == 1 && ref $names[0] eq 'ARRAY' ? $names[0] : \@names;
 }
+
+no MStore::Arguments;
 
 1;
 

@@ -23,6 +23,9 @@ sub _handle ($self) {
     return $self->{handle};
 }
 
+sub STORABLE_freeze ( $self, $ )           { return ( q{}, [ $self->{path} ] ) }
+sub STORABLE_thaw   ( $self, $, $, $path ) { return $self->{path} = $path->[0] }
+
 sub _version ( $self, $fields ) { return MStore::Version->_new( $fields, $self->{path} ) }
 
 sub _versions ( $self, $all ) {
@@ -53,7 +56,7 @@ sub load ( $self, $ref, @pairs ) {
 }
 
 sub open ( $self, $ref, @pairs ) {
-    return MStore::Model->_new( $self->_handle->open( name_text($ref), opening( \@pairs ) ), "$ref", $self->{path} );
+    return MStore::Model->_new( $self->_handle->open( name_text($ref), opening( \@pairs ) ) );
 }
 
 sub import_model ( $self, $source, $name, @pairs ) {
@@ -98,6 +101,8 @@ sub copy ( $self, $refs, $destination ) {
     my @refs   = map { name_text($_) } ref $refs eq 'ARRAY' ? $refs->@*    : $refs;
     return $target->_versions( $self->_handle->copy( \@refs, $target->_handle ) );
 }
+
+no MStore::Arguments;
 
 1;
 
@@ -235,7 +240,8 @@ array of hashes with C<tensor>, C<versions> and C<cause>.
     my $report = $store->diff( $old, $new, sizes => 1 );
 
 The tensors C<added>, C<removed> and C<changed>; the same three under C<values>, C<metadata> and C<files>;
-C<graph_changed>; and C<identical>. With C<sizes>, it reads the changed tensors to say how far each has moved.
+C<graph_changed>; C<same> if none of those has anything; and C<identical> if the ids are equal. With C<sizes>, it
+reads the changed tensors to say how far each has moved.
 
 =head2 usage
 

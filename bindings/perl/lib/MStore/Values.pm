@@ -21,7 +21,7 @@ package MStore::Composite {
 
     sub new ( $class, $kind, $parts, $attrs = {} ) {
         if ( !defined $kind || ref $parts ne 'HASH' || ref $attrs ne 'HASH' ) {
-            MStore::ArgumentError->throw('a composite takes a kind, a hash of ndarrays and a hash of plain values');
+            MStore::ArgumentError->_throw('a composite takes a kind, a hash of ndarrays and a hash of plain values');
         }
         return bless { kind => "$kind", parts => $parts, attrs => $attrs }, $class;
     }

@@ -2,10 +2,16 @@ package MStore::Version;
 
 use v5.36;
 
-use MStore::Arguments qw(is_a);
+use MStore::Arguments qw(is_a name_text);
 use MStore::Native    ();
 
-use overload q{""} => sub ( $self, @ ) { $self->{ref} }, fallback => 1;
+use overload
+    q{""}    => sub ( $self, @ ) { $self->{ref} },
+    '=='     => \&_equals,
+    '!='     => sub (@both) { !_equals(@both) },
+    fallback => 1;
+
+sub _equals ( $self, $other, @ ) { return is_a( $other, __PACKAGE__ ) && name_text($self) eq name_text($other) }
 
 sub _new ( $class, $fields, $store ) { return bless { $fields->%*, _store => $store }, $class }
 
@@ -31,6 +37,8 @@ sub metadata ($self) {
     return $self->{metadata} //= MStore::Native::StoreHandle->new( $self->{_store} )->metadata( $self->_identity );
 }
 
+no MStore::Arguments;
+
 1;
 
 __END__
@@ -41,7 +49,8 @@ MStore::Version - one commit of a model
 
 =head1 DESCRIPTION
 
-A version as it stood when it was looked up. It serves wherever a ref does, and as a string it is its ref.
+A version as it stood when it was looked up. It serves wherever a ref does, and as a string it is its ref. Two
+are C<==> if their refs and ids are equal.
 
 =head1 METHODS
 

@@ -14,28 +14,25 @@ sub _handle ($self) {
     return $self->{handle};
 }
 
-# A progress callback or a signal handler that re-entered the writer would wait for itself.
-sub _call ( $self, $method, @arguments ) {
-    refuse('the writer is in the middle of another call') if $self->{busy};
-    local $self->{busy} = 1;
-    return scalar $self->_handle->$method(@arguments);
-}
+sub STORABLE_freeze ( $, $ ) { return refuse('a writer cannot be frozen or cloned') }
 
 sub add ( $self, $name, $tensor ) {
-    $self->_call( add => $name, $tensor );
+    $self->_handle->add( $name, $tensor );
     return;
 }
 
 sub commit ($self) {
-    return $self->{version} = MStore::Version->_new( $self->_call('commit'), $self->{store} )->_kept;
+    return $self->{version} = MStore::Version->_new( $self->_handle->commit, $self->{store} )->_kept;
 }
 
 sub abort ($self) {
-    $self->_call('abort');
+    $self->_handle->abort;
     return;
 }
 
 sub version ($self) { return $self->{version} // refuse('the writer has not committed') }
+
+no MStore::Arguments;
 
 1;
 

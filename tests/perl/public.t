@@ -1,0 +1,91 @@
+#!/usr/bin/env perl
+# What is released must stay: a call or an option may be added here, but never lost.
+use v5.36;
+
+use FindBin qw($Bin);
+use lib "$Bin/lib";
+
+use Symbol qw(qualify_to_ref);
+use Test::More;
+
+use Fixtures qw(new_store);
+use MStore;
+
+my %CALLS = (
+    q{} => 'as_dtype compact convert dequantize dtype import load_file open_file progress quantize save_file '
+        . 'to_float zeros_like',
+    Bytes     => 'new',
+    Composite => 'attrs kind new parts',
+    DType     => 'new',
+    Error     => 'errno message path',
+    Graph     => 'attrs from_json heads instantiate load new nodes save summary to_dot to_json without_amp_cast',
+    MXNet     => 'export',
+    Model     => 'close contains count diff evict file file_names files format get graph id info locate metadata '
+        . 'names prefetch sizes stats tree verify version',
+    Ops   => 'names register unregister',
+    Store => 'copy derive diff export_model gc import_model load log names new open path prune remove resolve save '
+        . 'tag untag usage verify writer',
+    Values      => q{},
+    Version     => 'bytes_added created id metadata name number ref tags',
+    Writer      => 'abort add commit version',
+    LossWarning => q{},
+    map { $_ . 'Error' => q{} } qw(Argument Conflict Corrupt Format Memory NotFound OS Unsupported),
+);
+
+sub calls_of ($name) {
+    my $package = $name ? "MStore::$name" : 'MStore';
+    my @names   = grep { /\A[a-z]/ && $_ ne 'isa' } keys *{ qualify_to_ref("${package}::") }->%*;
+    return join q{ }, sort grep { *{ qualify_to_ref( $_, $package ) }{CODE} } @names;
+}
+
+my @packages = grep { !/\A(?:Arguments|Nativec?)\z/ } q{}, map { /\A(\w+)::\z/ } keys %MStore::;
+is_deeply( { map { $_ => calls_of($_) } @packages }, \%CALLS, 'the calls' );
+
+my $store  = new_store();
+my $graph  = MStore::Graph->new( [ { op => 'null', name => 'x' } ], [ [ 0, 0 ] ] );
+my $model  = $store->open( $store->save( 'm', {} ) );
+my $saving = 'metadata files graph tags expect';
+
+# Each call, what it takes before its options, and the options.
+for my $row (
+    [ 'save_file',           'tree path',    'metadata files graph durable' ],
+    [ 'load_file',           'path',         'mode verify select' ],
+    [ 'open_file',           'path',         'mode verify' ],
+    [ 'convert',             'from to',      'format select' ],
+    [ 'Store::save',         'self name x',  $saving ],
+    [ 'Store::writer',       'self name',    $saving ],
+    [ 'Store::derive',       'self base',    "name tensors delete $saving" ],
+    [ 'Store::load',         'self ref',     'mode verify select' ],
+    [ 'Store::open',         'self ref',     'mode verify' ],
+    [ 'Store::import_model', 'self from to', 'select tags expect' ],
+    [ 'Store::export_model', 'self ref to',  'format' ],
+    [ 'Store::remove',       'self ref',     'all' ],
+    [ 'Store::prune',        'self name',    'keep' ],
+    [ 'Store::gc',           'self',         'dry_run wait' ],
+    [ 'Store::diff',         'self old new', 'sizes' ],
+    [ 'Model::tree',         'model',        'select' ],
+    [ 'Model::verify',       'model',        'select' ],
+    [ 'Model::diff',         'model model',  'sizes' ],
+    [ 'Graph::to_json',      'graph',        'remove_amp_cast' ],
+    [ 'Graph::save',         'graph path',   'remove_amp_cast' ],
+    [ 'Graph::summary',      'graph',        'parameters' ],
+    [ 'Ops::register',       'name factory', 'replace' ],
+    [ 'MXNet::export',       'model prefix', 'epoch symbol_path params_path remove_amp_cast deduplicate' ],
+    )
+{
+    my ( $name, $arguments, $options ) = $row->@*;
+    my %objects = ( self => $store, model => $model, graph => $graph );
+    my $call    = *{ qualify_to_ref("MStore::$name") }{CODE};
+    my $message = eval {
+        $call->( ( map { $objects{$_} // $_ } split q{ }, $arguments ), unknown => 1 );
+    } // $@->message;
+    is( $message =~ tr/,//dr, "there is no option 'unknown'; choose from $options", $name );
+}
+
+for my $module (qw(Store Graph)) {
+    my $script = 'my $s = MStore::Store->new(shift); exit $s->load( $s->save( "n", PDL->new(7) ) )->sclr';
+    system $^X, ( map { "-I$_" } @INC ), "-MMStore::$module", '-e', $script, $store->path;
+    is( $?, 7 << 8, "MStore::$module works without 'use MStore'" );
+}
+
+done_testing;
