@@ -1,5 +1,6 @@
 #include "model/source.hpp"
 
+#include <algorithm>
 #include <numeric>
 
 #include "base/parallel.hpp"
@@ -22,37 +23,56 @@ Source::Slot& Source::slot(std::uint32_t storage) {
 }
 
 void Source::prepare_locked(std::span<const std::uint32_t> storages) {
+  std::vector<std::uint32_t> unmapped;
+  for (const std::uint32_t storage : storages) {
+    const std::uint64_t size = description().storage(storage).size();
+    Slot& target = slot(storage);
+    if (target.data != nullptr) continue;
+    Buffer buffer = mode_ == Mode::copy || size == 0 ? Buffer{} : map(storage);
+    if (buffer.data == nullptr) {
+      unmapped.push_back(storage);
+    } else {
+      target = {std::move(buffer.owner), buffer.data, true};
+    }
+  }
+  if (!unmapped.empty()) copy_in(unmapped);
+}
+
+void Source::copy_in(std::span<const std::uint32_t> storages) {
   struct Read {
     std::uint32_t storage;
     std::uint64_t offset;
     std::span<std::byte> out;
   };
+  std::vector<std::uint64_t> sizes;
+  sizes.reserve(storages.size());
+  for (const std::uint32_t storage : storages) sizes.push_back(description().storages[storage].size());
+  std::vector<Buffer> copies = allocate_together(sizes);
   std::vector<Read> reads;
   std::uint64_t bytes = 0;
-  try {
-    for (const std::uint32_t storage : storages) {
-      const std::uint64_t size = description().storage(storage).size();
-      Slot& target = slot(storage);
-      if (target.data != nullptr) continue;
-      Buffer buffer = mode_ == Mode::copy || size == 0 ? Buffer{} : map(storage);
-      const bool mapped = buffer.data != nullptr;
-      if (!mapped) {
-        buffer = allocate(size, true);
-        for (std::uint64_t offset = 0; offset < size; offset += read_size) {
-          reads.push_back({storage, offset, {buffer.data + offset, std::min(read_size, size - offset)}});
-        }
-        bytes += size;
-      }
-      target = {std::move(buffer.owner), buffer.data, mapped};
-    }
-    if (reads.empty()) return;
-    parallel_for(reads.size(), bytes,
-                 [&](std::size_t i) { read(reads[i].storage, reads[i].offset, reads[i].out); });
-  } catch (...) {
-    // A half-read copy must never be handed out.
-    for (const Read& unfinished : reads) slot(unfinished.storage) = {};
-    throw;
+  for (std::size_t i = 0; i < storages.size(); ++i) {
+    for (std::uint64_t offset = 0; offset < sizes[i]; offset += read_size)
+      reads.push_back(
+          {storages[i], offset, {copies[i].data + offset, std::min(read_size, sizes[i] - offset)}});
+    bytes += sizes[i];
   }
+  // Each thread takes a long stretch: where reads interleave, the kernel stops reading ahead.
+  const std::uint64_t stretch =
+      bytes > read_size ? std::clamp(bytes / core_count(), read_size, 8 * read_size) : bytes;
+  std::vector<std::size_t> starts{0};
+  for (std::uint64_t i = 0, taken = 0; i < reads.size(); ++i) {
+    taken += reads[i].out.size();
+    if (taken < stretch && i + 1 < reads.size()) continue;
+    starts.push_back(i + 1);
+    taken = 0;
+  }
+  parallel_for(starts.size() - 1, bytes, [&](std::size_t part) {
+    for (std::size_t i = starts[part]; i < starts[part + 1]; ++i)
+      read(reads[i].storage, reads[i].offset, reads[i].out);
+  });
+  // Only now, since a half-read copy must never be handed out.
+  for (std::size_t i = 0; i < storages.size(); ++i)
+    slot(storages[i]) = {std::move(copies[i].owner), copies[i].data, false};
 }
 
 void Source::prepare(std::span<const std::uint32_t> storages) {

@@ -2,11 +2,11 @@
 
 #include <array>
 #include <map>
-#include <mutex>
 #include <optional>
 #include <span>
 #include <vector>
 
+#include "base/fork_safe_mutex.hpp"
 #include "model/description.hpp"
 #include "model/storage_data.hpp"
 #include "mstore/model.hpp"
@@ -65,10 +65,11 @@ class Source {
 
   Slot& slot(std::uint32_t storage);
   void prepare_locked(std::span<const std::uint32_t> storages);
+  void copy_in(std::span<const std::uint32_t> storages);
   std::vector<std::span<const std::byte>> mapped_ranges();
 
   const Mode mode_;
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   std::vector<std::unique_ptr<Page>> pages_;
 };
 
