@@ -13,6 +13,8 @@ namespace {
 /// Small enough to still be in the cache when it is compared or written.
 constexpr std::uint64_t batch_size = 16 << 20;
 constexpr std::size_t batch_chunks = 1024;
+/// From this size, starting on a huge page costs a storage under 1% in padding.
+constexpr std::uint64_t huge_storage = 256 << 20;
 
 [[noreturn]] void throw_collision(const Digest& digest) {
   throw ConflictError(cat("two different chunks have the hash ", digest.hex(),
@@ -72,7 +74,14 @@ void ChunkWriter::write_batch(std::span<Job> jobs, std::uint64_t bytes) {
   std::uint64_t to_compare = 0;
   for (const Job& job : jobs) to_compare += job.unconfirmed != nullptr ? job.scratch.size() : 0;
   parallel_for(jobs.size(), to_compare, [&](std::size_t i) { confirm(jobs[i]); });
-  for (Job& job : jobs) place(job);
+  for (Job& job : jobs) {
+    // A later version that replaces one of these chunks then splits no neighbour's huge page. A mere patch
+    // is not worth the padding.
+    if (job.index == 0)
+      on_huge_pages_ = job.storage->size >= huge_storage &&
+                       std::ranges::none_of(jobs, [](const Job& other) { return other.old || other.zero; });
+    place(job);
+  }
   report_progress({"saving", bytes_done_, bytes_given_});
 }
 
@@ -157,8 +166,8 @@ void ChunkWriter::place(Job& job) {
       if (text_of(read_back_) != text_of(job.load())) throw_collision(job.digest);
     } else {
       // A full chunk is always mappable, since a longer storage may come to want it.
-      const std::uint64_t alignment =
-          length == chunk_size ? mappable_alignment : alignment_for(job.storage->size);
+      const std::uint64_t of_full_chunk = on_huge_pages_ ? chunk_size : mappable_alignment;
+      const std::uint64_t alignment = length == chunk_size ? of_full_chunk : alignment_for(job.storage->size);
       location =
           sink_.append(job.digest, job.load(), alignment, !job.storage->reader, bytes_given_ - bytes_done_);
       appended_.insert_or_assign(job.digest, *location);

@@ -80,6 +80,8 @@ class ChunkWriter {
   std::unordered_map<Digest, Segment> old_segments_;
   /// Where the current storage's run would continue; empty after a zero chunk.
   std::optional<Location> run_end_;
+  /// Whether the current storage's new chunks each fill one huge page.
+  bool on_huge_pages_ = false;
   std::size_t run_breaks_ = 0;
   std::uint64_t bytes_added_ = 0;
   std::uint64_t bytes_done_ = 0;

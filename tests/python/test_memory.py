@@ -76,6 +76,7 @@ def test_processes_and_fine_tunes_share_one_copy(store, record_property):
 def test_a_small_change_to_a_large_buffer_adds_little_and_loads_without_a_copy(store, record_property):
     flat = noise(256 * MIB, 0)
     store.save("m", {"flat": flat})
+    assert store.open("m").locate("flat")[1] % (2 * MIB) == 0
     before = store.usage().disk_bytes
     flat[100 * MIB - 512 : 100 * MIB + 512] ^= 0xFF
     store.save("m", {"flat": flat})
@@ -86,6 +87,21 @@ def test_a_small_change_to_a_large_buffer_adds_little_and_loads_without_a_copy(s
     assert np.array_equal(loaded, flat)
     assert store.open("m").locate("flat") is None
     assert read_in_processes("m")[1] < 2 * MIB
+
+
+def test_copies_are_separate_and_each_is_freed_when_it_is_dropped(store):
+    sizes = {f"{kind}{i}": size for i in range(16) for kind, size in (("large", 3 * MIB + 100), ("small", 100))}
+    saved = {name: noise(size, seed) for seed, (name, size) in enumerate(sizes.items())}
+    store.save("m", saved)
+    before = memory("self")["Anonymous"]
+    loaded = store.load("m", mode="copy")
+    assert memory("self")["Anonymous"] - before > 40 * MIB
+    kept = {name: array for name, array in loaded.items() if name.startswith("small") or name == "large7"}
+    del loaded
+    assert memory("self")["Anonymous"] - before < 16 * MIB
+    assert all(np.array_equal(array, saved[name]) for name, array in kept.items())
+    store.save("kept", kept)
+    assert len({store.open("kept").info(name).storage for name in kept}) == len(kept)
 
 
 SIZES = [pytest.param(1 << 25, id="256MiB"), pytest.param(1 << 28, id="2GiB", marks=pytest.mark.long)]
