@@ -1,11 +1,29 @@
 #include "base/report.hpp"
 
+#include <unistd.h>
+
 #include <cstdio>
+#include <cstdlib>
 
 namespace mstore {
 namespace {
 
 thread_local Monitor* innermost = nullptr;
+
+/// Ends a child that was forked in a handler and comes back from it. The call's threads and locks stayed with
+/// the parent, so the child can neither finish the call nor unwind it, and would write into the parent's
+/// files.
+class ForkTrap {
+ public:
+  ~ForkTrap() {
+    if (::getpid() == owner_) return;
+    std::fputs("mstore: a process forked inside a handler cannot go on with its parent's call\n", stderr);
+    ::_exit(EXIT_FAILURE);
+  }
+
+ private:
+  pid_t owner_ = ::getpid();
+};
 
 }  // namespace
 
@@ -21,13 +39,17 @@ Monitor::~Monitor() {
 
 void report_progress(const Progress& progress) {
   for (const Monitor* monitor = innermost; monitor != nullptr; monitor = monitor->outer_) {
-    if (monitor->on_progress_) return monitor->on_progress_(progress);
+    if (!monitor->on_progress_) continue;
+    const ForkTrap trap;
+    return monitor->on_progress_(progress);
   }
 }
 
 void report_warning(const std::string& message) {
   for (const Monitor* monitor = innermost; monitor != nullptr; monitor = monitor->outer_) {
-    if (monitor->on_warning_) return monitor->on_warning_(message);
+    if (!monitor->on_warning_) continue;
+    const ForkTrap trap;
+    return monitor->on_warning_(message);
   }
   std::fprintf(stderr, "mstore: warning: %s\n", message.c_str());
 }

@@ -16,6 +16,7 @@
 #include <set>
 #include <thread>
 
+#include "base/fork_safe_mutex.hpp"
 #include "support.hpp"
 
 namespace mstore::test {
@@ -239,6 +240,21 @@ TEST_F(Forks, AChildNeitherFreesTheLockNorTouchesTheSave) {
   EXPECT_TRUE(another_process_can_collect());
 }
 
+TEST_F(Forks, AChildThatReturnsFromAHandlerIsEnded) {
+  const Dict model = model_of({1, 2}, 9 * chunk);
+  std::vector<int> statuses;
+  const Monitor forking([&](const Progress&) {
+    const pid_t child = ::fork();
+    if (child != 0) return statuses.push_back(wait_for(child));
+    if (statuses.size() % 2 == 1) throw std::runtime_error("unwinding is no safer");
+  });
+  store.save("m", model);
+  EXPECT_GE(statuses.size(), 2);
+  EXPECT_EQ(statuses, std::vector(statuses.size(), EXIT_FAILURE));
+  EXPECT_EQ(store.log("m").size(), 1);
+  EXPECT_TRUE(same(store.load("m"), model));
+}
+
 TEST_F(Forks, AChildDoesNotKeepTheLockOfAKilledParent) {
   std::array<int, 2> lifeline{};
   ASSERT_EQ(::pipe(lifeline.data()), 0);
@@ -257,6 +273,18 @@ TEST_F(Forks, AChildDoesNotKeepTheLockOfAKilledParent) {
   EXPECT_NO_THROW(store.gc({.wait = 10s}));
   EXPECT_EQ(litter_in(store), Names());
   for (const int end : lifeline) ::close(end);
+}
+
+TEST_F(Forks, AChildNeverInheritsAModelsMutexLocked) {
+  ForkSafeMutex mutex;
+  std::atomic<bool> held = false;
+  const std::jthread holder([&] {
+    const std::lock_guard lock(mutex);
+    held = true;
+    std::this_thread::sleep_for(50ms);
+  });
+  while (!held) std::this_thread::yield();
+  EXPECT_EQ(wait_for(spawn([&] { ::_exit(mutex.try_lock() ? 0 : 1); })), 0);
 }
 
 TEST_F(Forks, AChildCanSaveWhateverAnotherThreadWasDoing) {
