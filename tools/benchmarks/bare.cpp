@@ -1,5 +1,6 @@
-// The floor for verify and for copy mode: `bare hash|read FILE` does only that, on all cores, and prints
-// the milliseconds.
+// The floors for verify, copy mode and a durable save: each does only that, and prints its milliseconds.
+//   bare hash|read FILE       on all cores
+//   bare write FILE COPY      also prints the part that was spent in the disk's own flush
 
 #include <fcntl.h>
 #include <sched.h>
@@ -17,18 +18,23 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-int main(int argc, char** argv) {
-  const int file = argc == 3 ? open(argv[2], O_RDONLY) : -1;
-  cpu_set_t cores;
-  if (file < 0 || sched_getaffinity(0, sizeof cores, &cores) != 0) return 2;
-  const bool hashing = std::string_view(argv[1]) == "hash";
-  const auto size = static_cast<std::size_t>(lseek(file, 0, SEEK_END));
-  const std::size_t step = hashing ? 2 << 20 : 8 << 20;
+namespace {
 
-  const auto start = std::chrono::steady_clock::now();
+using Clock = std::chrono::steady_clock;
+constexpr std::size_t block = 2 << 20;
+
+void print_time_since(Clock::time_point start) {
+  std::printf("%f\n", std::chrono::duration<double, std::milli>(Clock::now() - start).count());
+}
+
+bool read_on_all_cores(int file, std::size_t size, bool hashing) {
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof cores, &cores) != 0) return false;
+  const std::size_t step = hashing ? block : 4 * block;
+  const auto start = Clock::now();
   void* memory = hashing ? mmap(nullptr, size, PROT_READ, MAP_SHARED, file, 0)
                          : mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (memory == MAP_FAILED) return 1;
+  if (memory == MAP_FAILED) return false;
   madvise(memory, size, MADV_HUGEPAGE);
   std::atomic<std::size_t> next = 0;
   std::atomic<std::uint64_t> sum = 0;
@@ -45,7 +51,37 @@ int main(int argc, char** argv) {
       });
     }
   }
-  std::printf("%f\n",
-              std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count());
-  return hashing || sum == size ? 0 : 1;
+  print_time_since(start);
+  return hashing || sum == size;
+}
+
+bool write_and_sync(int file, std::size_t size, const char* path) {
+  const void* source = mmap(nullptr, size, PROT_READ, MAP_SHARED | MAP_POPULATE, file, 0);
+  const auto start = Clock::now();
+  const int copy = open(path, O_WRONLY | O_CREAT | O_EXCL, 0666);
+  if (source == MAP_FAILED || copy < 0 || fallocate(copy, 0, 0, static_cast<off_t>(size)) != 0) return false;
+  for (std::size_t at = 0; at < size; at += block) {
+    const std::size_t length = std::min(block, size - at);
+    if (write(copy, static_cast<const char*>(source) + at, length) != static_cast<ssize_t>(length))
+      return false;
+    sync_file_range(copy, static_cast<off_t>(at), block, SYNC_FILE_RANGE_WRITE);
+  }
+  sync_file_range(copy, 0, 0,
+                  SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER);
+  const auto handed_over = Clock::now();
+  if (fdatasync(copy) != 0) return false;
+  print_time_since(start);
+  print_time_since(handed_over);
+  return true;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const int file = argc >= 3 ? open(argv[2], O_RDONLY) : -1;
+  if (file < 0) return 2;
+  const auto size = static_cast<std::size_t>(lseek(file, 0, SEEK_END));
+  const bool done = argc == 4 ? write_and_sync(file, size, argv[3])
+                              : read_on_all_cores(file, size, std::string_view(argv[1]) == "hash");
+  return done ? 0 : 1;
 }

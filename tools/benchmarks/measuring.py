@@ -1,7 +1,9 @@
 """What the suites share: timing, the page cache, workloads and rows."""
 
 import gc
+import mmap
 import os
+import shutil
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -21,6 +23,37 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
     start = time.perf_counter()
     result = work()
     return (time.perf_counter() - start) * 1000, result
+
+
+def prime(size: int) -> None:
+    """Touches and frees this much memory, and a little more.
+
+    A virtual machine hands idle pages back to its host, and their next use then costs several times more. Without
+    this, whichever library happened to run after a deletion would win.
+    """
+    with mmap.mmap(-1, size + (256 << 20), flags=mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        np.frombuffer(memory, np.uint8)[::4096] = 1
+
+
+def prepare_to_write(path: Path, tensors: dict[str, Any]) -> None:
+    """Gives every save the same start: no old file, an idle disk and primed memory."""
+    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+    os.sync()
+    prime(sum(tensor.nbytes for tensor in tensors.values()))
+
+
+def peak_growth(work: Callable[[], Any]) -> tuple[float, Any]:
+    """The MiB by which resident memory rose at most, and the result."""
+
+    def status(field: str) -> float:
+        lines = Path("/proc/self/status").read_text().splitlines()
+        return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+
+    # This resets the peak.
+    Path("/proc/self/clear_refs").write_text("5")
+    before, result = status("VmRSS"), work()
+    return status("VmHWM") - before, result
 
 
 def interleave(cases: dict[str, Callable[[], float]], runs: int = RUNS) -> dict[str, list[float]]:

@@ -49,7 +49,8 @@ def load_gguf(path: Path) -> Tensors:
 def save_ztensor(tensors: Tensors, path: Path) -> None:
     import ztensor.numpy
 
-    ztensor.numpy.save_file({name: tensor.numpy() for name, tensor in tensors.items()}, str(path))
+    # Its default layout gives every tensor 64 KiB, and takes minutes to write for 50,000 of them.
+    ztensor.numpy.save_file({name: tensor.numpy() for name, tensor in tensors.items()}, str(path), align=4096)
 
 
 def open_ztensor(path: Path) -> Any:

@@ -46,7 +46,7 @@ def print_table(rows: list[Row]) -> None:
             else f"{row['target']:.3g}" + (" MISSED" if row["ratio"] < row["target"] else "")
         )
         others = [
-            f"{name} {figure(median(samples))}" + (" FASTER" if median(samples) < median(row["mstore"]) else "")
+            f"{name} {figure(median(samples))}" + (" BETTER" if median(samples) < median(row["mstore"]) else "")
             for name, samples in row.get("others", {}).items()
         ]
         cells = [f"{row['name']}, {row['unit']}", spread(row["mstore"]), f"{row['peer_name']} {spread(row['peer'])}"]

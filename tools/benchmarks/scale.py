@@ -1,49 +1,53 @@
 """Ten times the bytes, ten times the tensors, and a million tensors."""
 
 import json
-import os
 import shutil
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
 import safetensors.numpy
-from measuring import RUNS, SCALE, interleave, large, row, small, timed, touch
+import safetensors.torch
+from measuring import RUNS, SCALE, fsync, interleave, large, peak_growth, prepare_to_write, row, small, timed, touch
 
 import mstore
 
 Rows = Iterator[dict[str, Any]]
-
-
-def resident_mib(field: str) -> float:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+SAVE, LOAD = "durable save", "all as torch and touched"
 
 
 def tenfold(scratch: Path, label: str, tensors: dict[str, Any], tenth: dict[str, Any]) -> Rows:
-    samples: dict[tuple[str, int], list[float]] = defaultdict(list)
-    store = mstore.Store(scratch / "store")
+    samples: dict[str, list[float]] = defaultdict(list)
+    store, file = mstore.Store(scratch / "store"), scratch / "model.safetensors"
+
+    def time_load(key: str, load: Callable[[], dict[str, Any]], tree: dict[str, Any]) -> None:
+        time, (total, _) = timed(lambda: (touch((kept := load()).values()), kept))
+        assert total == touch(tree.values())
+        samples[key].append(time)
+
+    def run_ours(size: str, tree: dict[str, Any]) -> None:
+        prepare_to_write(store.path, tree)
+        memory, (time, _) = peak_growth(lambda: timed(lambda: store.save("model", tree)))
+        samples[f"{size} {SAVE}"].append(time)
+        samples[f"{size} memory"].append(memory)
+        time_load(f"{size} {LOAD}", lambda: store.load("model", framework="torch"), tree)
+        shutil.rmtree(store.path)
+
     for _ in range(min(RUNS, 3)):
-        for times, tree in ((1, tenth), (10, tensors)):
-            # This resets the peak that VmHWM shows.
-            Path("/proc/self/clear_refs").write_text("5")
-            before = resident_mib("VmRSS")
-            samples["save", times].append(timed(lambda tree=tree: store.save("model", tree))[0])
-            samples["memory", times].append(resident_mib("VmHWM") - before)
-            time, total = timed(lambda: touch(store.load("model").values()))
-            assert total == touch(tree.values())
-            samples["load and touch", times].append(time)
-            shutil.rmtree(store.path)
-            os.sync()
-    for operation in ("save", "load and touch"):
-        yield row(f"10 x {label}, {operation}", samples[operation, 10], label, samples[operation, 1], 1 / 12)
-    yield row(
-        f"10 x {label}, extra memory of a save", samples["memory", 10], label, samples["memory", 1], None, unit="MiB"
-    )
+        run_ours("one", tenth)
+        run_ours("ten", tensors)
+        prepare_to_write(file, tensors)
+        samples[f"peer {SAVE}"].append(timed(lambda: (safetensors.numpy.save_file(tensors, file), fsync(file)))[0])
+        time_load(f"peer {LOAD}", lambda: safetensors.torch.load_file(file), tensors)
+        file.unlink()
+    for operation in (SAVE, LOAD):
+        ours, others = samples[f"ten {operation}"], {"safetensors": samples[f"peer {operation}"]}
+        yield row(f"10 x {label}, {operation}", ours, label, samples[f"one {operation}"], 1 / 12, others=others)
+    name = f"10 x {label}, extra memory of a save"
+    yield row(name, samples["ten memory"], label, samples["one memory"], None, unit="MiB")
 
 
 def million(scratch: Path) -> Rows:

@@ -12,7 +12,7 @@ from typing import Any
 import huggingface_hub
 import safetensors.torch
 import torch
-from measuring import RUNS, evict, fsync, large, row, small, timed, touch
+from measuring import RUNS, evict, files_under, fsync, large, prepare_to_write, row, small, timed, touch
 from peers import PEERS
 
 import mstore
@@ -25,6 +25,7 @@ TORCH, NUMPY, ONE, WARM, COLD = (
     "the same, cold",
 )
 DURABLE, PLAIN, AGAIN = "durable save", "save with no sync", "saved again unchanged"
+SIZE = "size on disk"
 GOALS = {
     "L": {TORCH: 4, WARM: 2.5, COLD: 1.3, NUMPY: 200, DURABLE: 1.4, PLAIN: 1.0, AGAIN: 4},
     "S": {TORCH: 6, ONE: 40, DURABLE: 5},
@@ -55,15 +56,20 @@ def measure_loads(name: str, folder: Path, wanted: str, checksum: int, full: boo
 def measure_saves(name: str, tensors: dict[str, Any], folder: Path) -> dict[str, float]:
     """Leaves the peer's file, new and synced."""
     peer, path = PEERS[name], folder / PEERS[name].file
-    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-    os.sync()
+    times = {}
+    if name == "mstore":
+        file = folder / "model.mstore"
+        prepare_to_write(file, tensors)
+        times[PLAIN] = timed(lambda: mstore.save_file(tensors, file, durable=False))[0]
+        file.unlink()
+    prepare_to_write(path, tensors)
+    first = timed(lambda: peer.save(tensors, path))[0]
     if name != "mstore":
-        plain = timed(lambda: peer.save(tensors, path))[0]
-        durable = plain + timed(lambda: fsync(path))[0]
-        return {PLAIN: plain, DURABLE: durable, AGAIN: durable}
-    times = {operation: timed(lambda: peer.save(tensors, path))[0] for operation in (DURABLE, AGAIN)}
-    times[PLAIN] = timed(lambda: mstore.save_file(tensors, folder / "model.mstore", durable=False))[0]
-    (folder / "model.mstore").unlink()
+        times[PLAIN] = first
+        first += timed(lambda: fsync(path))[0]
+    times |= {DURABLE: first, SIZE: sum(file.stat().st_size for file in files_under(path)) / 2**20}
+    # Only a store can tell that nothing has changed.
+    times[AGAIN] = timed(lambda: peer.save(tensors, path))[0] if name == "mstore" else first
     return times
 
 
@@ -106,15 +112,12 @@ def main(scratch: Path) -> None:
     rows = []
     for label, make in workloads.items():
         tensors = {name: tensor.clone() for name, tensor in make().items()}
-        samples = measure(tensors, scratch / label, chosen, full=label != "S")
-        for operation in (TORCH, WARM, COLD, NUMPY, ONE, DURABLE, PLAIN, AGAIN):
+        samples = measure(tensors, scratch / label, list(chosen), full=label != "S")
+        for operation in (TORCH, WARM, COLD, NUMPY, ONE, DURABLE, PLAIN, AGAIN, SIZE):
             if by_peer := samples.get(operation):
-                ours, theirs, goal = (
-                    by_peer.pop("mstore"),
-                    by_peer.pop("safetensors"),
-                    GOALS.get(label, {}).get(operation),
-                )
-                rows.append(row(f"{label}, {operation}", ours, "safetensors", theirs, goal, others=by_peer))
+                ours, theirs = by_peer.pop("mstore"), by_peer.pop("safetensors")
+                goal, unit = GOALS.get(label, {}).get(operation), "MiB" if operation == SIZE else "ms"
+                rows.append(row(f"{label}, {operation}", ours, "safetensors", theirs, goal, others=by_peer, unit=unit))
     print(json.dumps(rows))
 
 
