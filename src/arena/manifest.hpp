@@ -53,10 +53,13 @@ struct ChunkRecord {
   bool zero() const { return segment == zero_segment; }
 };
 
-/// A manifest that has been read and has passed its checksum. Immutable.
+/// A manifest that has been read and has passed its checksum.
 class Manifest {
  public:
   Manifest(const os::File& file, const Header& header, bool may_map);
+
+  /// See `Description::title`.
+  void set_title(std::string title) { description_.title = std::move(title); }
 
   const Digest& id() const { return id_; }
   const Description& description() const { return description_; }

@@ -90,6 +90,13 @@ std::string suggestion(std::string_view wanted, const std::vector<std::string>& 
       nearest = &candidate;
     }
   }
+  if (nearest == nullptr && !wanted.empty()) {
+    // A prefix left out, as in 'gpt2' for 'org/gpt2'.
+    const auto longer = std::ranges::find_if(candidates, [&](const std::string& candidate) {
+      return candidate.ends_with(cat("/", wanted)) || candidate.ends_with(cat(".", wanted));
+    });
+    if (longer != candidates.end()) nearest = &*longer;
+  }
   return nearest != nullptr ? cat("; did you mean ", quote(*nearest), "?") : "";
 }
 

@@ -25,6 +25,10 @@ TensorTraits traits_from(std::uint8_t bits) {
   return {(bits & 1) != 0, (bits & 2) != 0, (bits & 4) != 0};
 }
 
+std::string Description::subject() const {
+  return quote(title.empty() ? origin : title);
+}
+
 void Description::damaged(const std::string& cause) const {
   throw CorruptError(
       cat(quote(origin), " is damaged: ", cause, "; restore it from a copy, or save the model again"));
@@ -100,10 +104,10 @@ std::uint32_t Description::find(std::string_view wanted) const {
   if (found.empty()) {
     // Callers that probe for names must not pay for a search through a large model.
     const std::string hint = entries.size() <= 2000 ? suggestion(wanted, names()) : "";
-    throw NotFoundError(cat(quote(origin), " has no tensor ", quote(wanted), hint));
+    throw NotFoundError(cat(subject(), " has no tensor ", quote(wanted), hint));
   }
   if (found.size() > 1) {
-    throw ConflictError(cat(quote(wanted), " is ambiguous in ", quote(origin), ": ", found.size(),
+    throw ConflictError(cat(quote(wanted), " is ambiguous in ", subject(), ": ", found.size(),
                             " paths give that name; load the tree instead"));
   }
   return found.front();
@@ -112,7 +116,7 @@ std::uint32_t Description::find(std::string_view wanted) const {
 const fb::File& Description::find_file(std::string_view wanted) const {
   const auto found =
       std::ranges::equal_range(files, wanted, {}, [&](const fb::File& file) { return file_name(file); });
-  if (found.empty()) throw NotFoundError(cat(quote(origin), " has no attached file ", quote(wanted)));
+  if (found.empty()) throw NotFoundError(cat(subject(), " has no attached file ", quote(wanted)));
   return found.front();
 }
 

@@ -64,7 +64,11 @@ struct Description {
   /// A path, for messages.
   std::string origin;
   GraphTables graph;
+  /// What the user opened, where that is not `origin`: a version's ref.
+  std::string title;
 
+  /// The model as a message names it.
+  std::string subject() const;
   [[noreturn]] void damaged(const std::string& cause) const;
 
   std::string_view text_at(std::uint64_t offset, std::uint64_t length) const;

@@ -165,8 +165,13 @@ class TreeDecoder {
 Value decode_tree(const Description& description, const Globs& select, const LeafMaker& make_leaf) {
   std::optional<Value> tree = TreeDecoder(description, description.tree, select, make_leaf).run();
   if (!tree) {
-    throw NotFoundError(cat("nothing in ", quote(description.origin), " matches ", quote_some(select),
-                            "; its tensors are ", quote_some(description.names())));
+    const std::vector<std::string> names = description.names();
+    const std::string anywhere = cat("*", select.front(), "*");
+    const bool partial =
+        std::ranges::any_of(names, [&](const auto& name) { return matches_any({anywhere}, name); });
+    throw NotFoundError(cat("nothing in ", description.subject(), " matches ", quote_some(select),
+                            partial ? cat("; to match part of a name, write ", quote(anywhere))
+                                    : cat("; its tensors are ", quote_some(names))));
   }
   return std::move(*tree);
 }

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstdlib>
 #include <filesystem>
 #include <utility>
 
@@ -56,6 +57,12 @@ std::string parent_of(const std::string& path) {
 std::string absolute(const std::string& path) {
   if (path.empty() || path.find('\0') != std::string::npos) {
     throw ArgumentError(cat(quote(path), " is not a path"));
+  }
+  if (path == "~" || path.starts_with("~/")) {
+    const char* home = std::getenv("HOME");
+    if (home == nullptr || home[0] != '/')
+      throw ArgumentError(cat("cannot expand ", quote(path), ", since HOME is not set; give the whole path"));
+    return absolute(home + path.substr(1));
   }
   std::error_code error;
   std::filesystem::path tidy;

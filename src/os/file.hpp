@@ -29,6 +29,7 @@ std::optional<Status> status(const std::string& path);
 std::vector<std::string> list_directory(const std::string& path);
 
 std::string parent_of(const std::string& path);
+/// A path as the user gave it, made absolute. A leading `~/` is the home directory.
 std::string absolute(const std::string& path);
 
 /// An open descriptor, with its path for messages. Reads are thread-safe.

@@ -62,8 +62,9 @@ bool StoreDirectory::exists() const {
     const std::optional<os::Status> found = os::status(root_);
     if (!found) return false;
     if (!found->is_directory()) {
-      throw FormatError(
-          cat(quote(root_), " is a file, and a store is a directory; open a model file with open_file"));
+      throw FormatError(cat(quote(root_),
+                            " is a file, and a store is a directory; a model file can be opened, inspected "
+                            "or imported by its path"));
     }
     // Another process may be making the store at this moment.
     const std::set<std::string> ours = {"arena", "manifests", "refs",     "locks",

@@ -119,18 +119,24 @@ Commit History::with_id(const std::string& prefix) {
   return *found;
 }
 
+std::string History::hint_for_tag(const std::string& tag) const {
+  if (tag == "latest") return cat("; the newest version is plain ", quote(name_));
+  if (tag.find_first_not_of("0123456789") == std::string::npos)
+    return cat("; did you mean ", quote(cat(name_, ":v", tag)), "?");
+  std::vector<std::string> known;
+  for (const auto& item : tags_) known.push_back(item.first);
+  const std::string nearest = suggestion(tag, known);
+  return known.empty() || !nearest.empty() ? nearest : cat("; it has ", quote_some(known));
+}
+
 Commit History::find(const ParsedRef& ref) {
   require();
   if (ref.kind == ParsedRef::Kind::newest) return at(size_ - 1);
   if (ref.kind == ParsedRef::Kind::id_prefix) return with_id(ref.id_prefix);
   std::uint64_t number = ref.number;
   if (ref.kind == ParsedRef::Kind::tag) {
-    if (!tags_.contains(ref.text)) {
-      std::vector<std::string> known;
-      for (const auto& tag : tags_) known.push_back(tag.first);
-      throw NotFoundError(cat(describe(), " has no tag ", quote(ref.text), known.empty() ? "" : "; it has ",
-                              quote_some(known)));
-    }
+    if (!tags_.contains(ref.text))
+      throw NotFoundError(cat(describe(), " has no tag ", quote(ref.text), hint_for_tag(ref.text)));
     number = tags_.at(ref.text);
   }
   if (const std::optional<Commit> commit = numbered(number)) {

@@ -60,6 +60,7 @@ class History {
   void check(const Commit& commit) const;
   Commit with_id(const std::string& prefix);
   std::string describe() const;
+  std::string hint_for_tag(const std::string& tag) const;
 
   StoreDirectory store_;
   os::File file_;

@@ -35,9 +35,11 @@ void throw_missing_manifest(const StoreDirectory& store, const Digest& id) {
       cat(quote(store.manifest(id)), " is missing; restore it from a copy, or save the model again"));
 }
 
-std::shared_ptr<const StoredModel> open_by_id(const StoreDirectory& store, const Digest& id, bool may_map) {
+std::shared_ptr<const StoredModel> open_by_id(const StoreDirectory& store, const Digest& id, bool may_map,
+                                              const std::string& title) {
   while (const std::optional<os::File> file = os::File::open_if_present(store.manifest(id))) {
     Manifest manifest = parse(*file, id, may_map);
+    manifest.set_title(title);
     std::vector<Segment> segments;
     for (const Digest& segment : manifest.segments())
       segments.push_back(Segment::try_open(store.segment(segment), segment));
@@ -60,10 +62,11 @@ Snapshot open_snapshot(const StoreDirectory& store, const std::string& ref, bool
     const Commit commit = history.find(parsed);
     if (commit.number == tried) throw_missing_manifest(store, commit.id);
     tried = commit.number;
-    std::shared_ptr<const StoredModel> model = open_by_id(store, commit.id, may_map);
+    Version version = history.version(commit);
+    std::shared_ptr<const StoredModel> model = open_by_id(store, commit.id, may_map, version.ref());
     if (!model) continue;
     const auto lost = std::ranges::find_if_not(model->segments(), &std::string::empty, &Segment::problem);
-    if (lost == model->segments().end()) return {history.version(commit), commit, std::move(model)};
+    if (lost == model->segments().end()) return {std::move(version), commit, std::move(model)};
     // The version may have been removed since, leaving its manifest to outlive its segments.
     if (History::read(store, parsed.name).find(parsed).number == tried) throw CorruptError(lost->problem);
   }

@@ -16,7 +16,8 @@ void write_manifest(const StoreDirectory& store, const Digest& id, const Descrip
 [[noreturn]] void throw_missing_manifest(const StoreDirectory& store, const Digest& id);
 
 /// Null if the manifest is gone. A segment that is missing or damaged comes with its `problem`.
-std::shared_ptr<const StoredModel> open_by_id(const StoreDirectory& store, const Digest& id, bool may_map);
+std::shared_ptr<const StoredModel> open_by_id(const StoreDirectory& store, const Digest& id, bool may_map,
+                                              const std::string& title = "");
 
 struct Snapshot {
   Version version;

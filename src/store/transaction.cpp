@@ -34,8 +34,11 @@ void Transaction::check_expectation(const History& history) const {
   const auto describe = [](std::uint64_t number, const std::string& id) {
     return number == 0 ? std::string("no version") : cat("v", number, " (", id.substr(0, 12), ")");
   };
-  throw ConflictError(cat(quote(name_), " in ", quote(store_.root()), " was expected to be at ",
-                          describe(*expected.number, expected.id), " and is at ",
+  const std::string complaint =
+      *expected.number == 0
+          ? " already exists, at "
+          : cat(" was expected to be at ", describe(*expected.number, expected.id), " and is at ");
+  throw ConflictError(cat(quote(name_), " in ", quote(store_.root()), complaint,
                           describe(newest.number, newest.id.hex()), "; nothing was saved"));
 }
 

@@ -127,7 +127,7 @@ def test_expect(store):
     store.save("m", 2, expect=first)
     before = store.usage()
     for expect in (False, first):
-        with pytest.raises(mstore.ConflictError, match="is at v2"):
+        with pytest.raises(mstore.ConflictError, match="at v2"):
             store.save("m", noise(MIB, 0), expect=expect)
     assert store.usage() == before
     with pytest.raises(mstore.ConflictError), store.writer("m", expect=store.resolve("m")) as writer:
