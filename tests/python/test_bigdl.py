@@ -135,6 +135,13 @@ def test_containers_and_indexed_edges(saved):
         assert wiring(model.graph.nodes[-1].subgraphs[0]) == {"g/loop/cell": ["input", "g/loop/cell/weight"]}
 
 
+def test_a_long_name_repeated_for_many_edges_costs_only_the_graph(saved):
+    many = names("inputNames", *["a"] * 5000), names("outputNames", "a")
+    inner = layer("g" * 60_000, (2, layer("a")), *many, kind="StaticGraph")
+    with pytest.warns(mstore.LossWarning, match="names pass the limit"):
+        assert mstore.open_file(saved(layer("s", (2, layer("first")), (2, inner), kind="Sequential"))).graph is None
+
+
 def test_a_loop_costs_only_the_graph(saved):
     looped = layer("a", (5, "a"), (3, tensor([2], floats(2))))
     with pytest.warns(mstore.LossWarning, match="loop"):

@@ -162,6 +162,13 @@ def test_tensors_with_no_graph_become_initializers(tmp_path):
     assert written.tolist() == [[0, 3], [1, 4], [2, 5]]
 
 
+def test_names_taken_from_one_node_are_bounded(tmp_path):
+    node = helper.make_node("Many", [], ["y" * 1024], **{"t" * 1024: [TensorProto(dims=[0], data_type=1)] * 140_000})
+    onnx.save(model_of([], [node]), tmp_path / "m.onnx")
+    with pytest.raises(mstore.UnsupportedError, match="names pass the limit"):
+        mstore.open_file(tmp_path / "m.onnx")
+
+
 def test_a_file_cut_short_is_refused(tmp_path):
     (tmp_path / "m.onnx").write_bytes(affine().SerializeToString()[:-100])
     with pytest.raises(mstore.FormatError, match=r"m\.onnx.*cut short"):

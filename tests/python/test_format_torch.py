@@ -161,6 +161,14 @@ def test_expansion_and_cycles_are_bounded(saved):
             mstore.open_file(saved(tree))
 
 
+def test_globals_and_storage_keys_are_bounded(saved):
+    globals_ = b"".join(b"cm\nf%d\n" % i for i in range(70_000))
+    long_key = b"(U\x07storagectorch\nFloatStorage\nT\x00\x02\0\0" + b"k" * 512 + b"U\x03cpuK\x01tQ"
+    for body, cause in [(globals_, "65536 classes"), (long_key, "key of 512 bytes")]:
+        with pytest.raises(mstore.Error, match=cause):
+            mstore.open_file(rezip(saved(None), {"data.pkl": b"\x80\x02" + body + b"."}))
+
+
 @both_containers
 def test_a_file_cut_short_is_refused(saved, zipped):
     path = saved({"w": torch.ones(50)}, zipped)
@@ -245,5 +253,5 @@ def test_a_second_save_into_one_open_file_is_named(tmp_path):
 def test_zip64(saved):
     big = torch.empty((1 << 32) + 64, dtype=torch.uint8)
     big[-1] = 7
-    loaded = mstore.load_file(saved({"big": big, "after": torch.arange(3)}))
+    loaded = mstore.load_file(saved({"big": big, "after": torch.arange(3)}), verify=True)
     assert (len(loaded["big"]), loaded["big"][-1], loaded["after"].tolist()) == (len(big), 7, [0, 1, 2])
