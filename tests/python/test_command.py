@@ -153,6 +153,12 @@ def test_verify_exits_with_1_on_damage(cli, store, model):
     cli("verify", "base")
 
 
+@pytest.mark.parametrize("name, warned", [("m.safetensors", True), ("m.npz", False), ("m.mstore", False)])
+def test_verify_warns_if_it_could_not_see_damage(cli, store, tmp_path, name, warned):
+    store.export_model(store.save("m", {"w": np.ones(3)}), tmp_path / name)
+    assert ("has no checksums" in cli("verify", tmp_path / name).stderr) == warned
+
+
 def test_the_quickstart_runs(tmp_path, build_dir):
     environment = os.environ | {"PERL5LIB": str(build_dir / "bindings/perl/lib")}
     command = [sys.executable, ROOT / "examples/quickstart.py", tmp_path]

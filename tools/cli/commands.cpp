@@ -118,8 +118,7 @@ void add_changes(Table& table, const std::string& kind, const NameChanges& chang
 VerifyReport verify_file(const std::string& path) {
   try {
     const Model model = open_file(path);
-    if (model.format() != "mstore")
-      warn(cat(quote(path), " has no hashes, so a changed value would not show"));
+    if (!has_checksums(model)) warn(cat(quote(path), " has no checksums, so a changed value would not show"));
     return model.verify();
   } catch (const CorruptError& error) {
     return {.damaged = {{"", {}, error.what()}}};
@@ -151,7 +150,8 @@ int run_derive(const Arguments& arguments) {
   }
   for (const std::string& assignment : arguments.files) {
     const auto [name, path] = split_assignment(assignment, "--file NAME=PATH");
-    changes.attachments.files[name] = Bytes(std::string(InputFile(os::File::open(path)).bytes()));
+    changes.attachments.files[name] =
+        Bytes(std::string(InputFile(os::File::open(os::absolute(path))).bytes()));
   }
   if (arguments.graph) changes.attachments.graph = Graph::load(*arguments.graph);
   return report_commit(arguments, arguments.store().derive(arguments.first, arguments.name, changes,
