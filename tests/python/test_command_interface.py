@@ -57,7 +57,7 @@ JSON_KEYS = {
     + under("quantized", "name shape bytes_before bytes_after max_error relative_error"),
     "diff m:v1 m --sizes": " ".join(
         [
-            f"{CHANGES} graph_changed identical",
+            f"{CHANGES} graph_changed same identical",
             *(under(part, CHANGES) for part in ("values", "metadata", "files")),
             under("sizes", "name changed_elements elements max_abs relative"),
         ]

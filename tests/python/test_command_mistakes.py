@@ -151,3 +151,10 @@ def has_open(process, part):
     with contextlib.suppress(FileNotFoundError):
         return any(part in os.readlink(link) for link in Path(f"/proc/{process.pid}/fd").iterdir())
     return False
+
+
+def test_a_tilde_that_the_shell_left_alone_is_the_home_directory(cli, store, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    cli("--store=~/store", "derive", "tuned", "--tensors=~/w.mstore", "--file", "copy=~/w.mstore")
+    assert store.open("tuned").files["copy"] == Path("w.mstore").read_bytes()
+    assert cli("verify", "~/store").stdout.startswith("ok")
