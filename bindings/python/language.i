@@ -48,3 +48,8 @@ QUICK(~WriterHandle)
 %extend mstore::facade::Tree {
   PyObject* unpack(PyObject* loader) { return mstore::host::from_value($self->value, loader); }
 }
+
+// SWIG 4.3 warns as it makes each of its types, and would make this one at exit, where nothing can filter that.
+%init %{
+  SWIG_globals();
+%}

@@ -2,10 +2,14 @@
 
 import importlib
 import os
+import warnings
 from collections.abc import Iterable
 from typing import Any, Literal, TypeAlias
 
-native: Any = importlib.import_module("mstore._swig")
+with warnings.catch_warnings():
+    # SWIG 4.3 warns about its own types, and crashes if warnings are errors.
+    warnings.filterwarnings("ignore", "builtin type .* has no __module__", DeprecationWarning)
+    native: Any = importlib.import_module("mstore._swig")
 
 PathLike: TypeAlias = "str | bytes | os.PathLike[str] | os.PathLike[bytes]"
 Framework: TypeAlias = Literal["numpy", "np", "torch", "pt"] | None
