@@ -6,6 +6,7 @@
 #include "base/text.hpp"
 #include "host.hpp"
 #include "model/converted_view.hpp"
+#include "model/layout.hpp"
 #include "numpy.hpp"
 #include "tree_walk.hpp"
 
@@ -69,7 +70,8 @@ struct Torch {
   Object dtype = name("dtype"), layout = name("layout"), is_cpu = name("is_cpu"),
          is_nested = name("is_nested"), shape = name("shape"), requires_grad = name("requires_grad"),
          stride = name("stride"), data_ptr = name("data_ptr"), storage_offset = name("storage_offset"),
-         is_conj = name("is_conj"), is_neg = name("is_neg");
+         is_conj = name("is_conj"), is_neg = name("is_neg"), untyped_storage = name("untyped_storage"),
+         nbytes = name("nbytes");
 };
 
 class Encoder : facade::TreeWalk {
@@ -236,7 +238,15 @@ class Encoder : facade::TreeWalk {
     const std::int64_t size = info(*type).size();
     const std::int64_t lead = integer_of(method(torch.storage_offset)) * size;
     const bool has_memory = data != nullptr && reinterpret_cast<std::intptr_t>(data) != lead;
-    if (!has_memory && std::ranges::count(shape, 0) == 0) refuse("its storage has been freed");
+    if (std::ranges::count(shape, 0) == 0) {
+      // Sharded training resizes a storage under its tensors.
+      const std::optional<Extent> extent =
+          checked_extent(info(*type).packed() ? DType::uint8 : *type, shape, strides);
+      const std::int64_t held =
+          integer_of(Object(PyObject_CallMethodNoArgs(method(torch.untyped_storage), torch.nbytes)));
+      if (!has_memory || (extent && lead + extent->high > held))
+        refuse("its storage has been freed or shrunk");
+    }
     const Conversion how{
         .conjugate = info(*type).kind == DTypeKind::complex && method(torch.is_conj) == Py_True,
         .negate = method(torch.is_neg) == Py_True};

@@ -66,14 +66,20 @@ subtest 'ties and compacted groups share, and equal tensors do not' => sub {
 
 subtest 'a large group shares too, and is freed' => sub {
     my $base  = sequence( 4, 400 );
-    my @views = ( ( map { $base->slice(":,($_)") } 0 .. 399 ), $base->slice('-1:0,-1:0:3')->transpose, $base );
+    my @views = ( ( map { $base->slice(":,($_)") } 0 .. 399 ), $base->slice('-1:0,-1:0:-3')->transpose, $base );
     {
         my $back = reloaded( \@views );
         same( cat( $back->@[ 0 .. 399 ] ), $base, 'rows' );
         same( $back->[$_], $views[$_], 'overlapping views' ) for 400, 401;
         is( $back->[401]->sum, $base->sum );
         $back->[399] .= 0;
-        is( $back->[401]->sum, $base->sum - $views[399]->sum );
+        is( $back->[401]->sum,                                $base->sum - $views[399]->sum );
+        is( $store->save( 'again', reloaded( \@views ) )->id, $store->save( 'again', \@views )->id );
+
+        # PDL keeps a copy of a view that is not contiguous, and must hear of writes from any other.
+        $back->[400]->make_physical;
+        $back->[$_] .= 7 for 0, 300;
+        is_deeply( [ map { $back->[400]->at( $_, 0 ) } 0, 33, 133 ], [ 0, 7, 7 ] );
     }
     is( mappings( $store->path ), 0 );
 };

@@ -61,6 +61,20 @@ def test_an_array_subclass_is_held_only_if_its_elements_are_all_of_it(again, tmp
         again([length])
 
 
+def test_numpy_strings_keep_their_ends_and_a_packed_dtype_its_name(again):
+    assert again([np.str_("a\0"), np.bytes_(b"a\0")]) == ["a\0", b"a\0"]
+    assert again(torch.float4_e2m1fn_x2, framework="numpy").name == "float4_e2m1fn"
+
+
+@pytest.mark.parametrize("left", [0, 39])
+def test_a_tensor_that_reaches_past_its_resized_storage_is_refused(again, left):
+    whole = torch.arange(10.0)
+    tail = whole[5:]
+    whole.untyped_storage().resize_(left)
+    with pytest.raises(mstore.UnsupportedError, match="freed or shrunk"):
+        again(tail)
+
+
 def test_attach_takes_what_a_save_takes():
     layer = torch.nn.Linear(2, 1, bias=False)
     records = np.array([[(1, 5), (2, 6)]], "f4,u1")
@@ -131,6 +145,8 @@ def test_a_loss_is_blamed_on_the_callers_line(tmp_path):
         (lambda store: mstore.save_file("m.mstore", {}), "order of the arguments"),
         (lambda store: store.save({}, "m"), "order of the arguments"),
         (lambda store: store.load(pathlib.Path("m.mstore")), "load_file"),
+        (lambda store: store.save("m", {}, tags={"lr": 0.1}), "a list of them"),
+        (lambda store: store.save("m", {}, files=["config.json"]), "names to bytes"),
         (lambda store: mstore.onnx.session(store.path, "m"), "mstore.Store"),
         (lambda store: mstore.transformers.from_pretrained("m", store), "mstore.Store"),
     ],

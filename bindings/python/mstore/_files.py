@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from mstore._errors import ArgumentError
 from mstore._graph import Graph, packed
 from mstore._loader import Loader
 from mstore._model import Model, model_from
@@ -12,6 +13,8 @@ from mstore._native import Framework, Mode, PathLike, Strings, decoded, listed, 
 def attached(files: Mapping[str, bytes] | None) -> dict[str, Any] | None:
     if files is None:
         return None
+    if not isinstance(files, Mapping):
+        raise ArgumentError(f"'files' must be a dict of names to bytes, not a {type(files).__name__}")
     return {name: bytes(data) if isinstance(data, bytearray | memoryview) else data for name, data in files.items()}
 
 

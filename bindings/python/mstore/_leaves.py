@@ -37,13 +37,13 @@ def _is_numpys_own(name: str) -> bool:
     return not name.startswith(("bfloat", "float8", "float6_", "float4"))
 
 
-def _numpy_dtype(code: int) -> np.dtype[Any]:
+def _numpy_dtype(code: int, *, unpacked: bool = False) -> np.dtype[Any]:
     name, bits = _TABLE[code]
     if _is_numpys_own(name):
         return np.dtype(name)
     import ml_dtypes
 
-    return np.dtype(getattr(ml_dtypes, name) if bits >= 8 and hasattr(ml_dtypes, name) else np.uint8)
+    return np.dtype(getattr(ml_dtypes, name) if (unpacked or bits >= 8) and hasattr(ml_dtypes, name) else np.uint8)
 
 
 def _torch_dtype(code: int) -> Any:
@@ -84,8 +84,8 @@ def lower(value: Any) -> tuple[Any, ...]:
         return "composite", value.kind, dict(value.parts), dict(value.attrs)
     if isinstance(value, np.ndarray):
         return "value", plain_array(value)
-    if isinstance(value, np.str_ | np.bytes_):
-        return "value", value.item()
+    if isinstance(value, np.bytes_):
+        return "value", bytes.__getitem__(value, slice(None))
     if isinstance(value, str) and not isinstance(value, Enum):
         return "value", str.__str__(value)
     if isinstance(value, np.generic):
@@ -124,7 +124,9 @@ def scalar_from(code: int, data: bytes) -> Any:
 
 
 def dtype_from(code: int, for_torch: bool) -> Any:
-    return (_torch_dtype(code) if for_torch else None) or _numpy_dtype(code)
+    if for_torch and (dtype := _torch_dtype(code)) is not None:
+        return dtype
+    return _numpy_dtype(code, unpacked=True)
 
 
 def parameter_from(tensor: Any, requires_grad: bool) -> Any:

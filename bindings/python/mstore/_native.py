@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Iterable
 from typing import Any, Literal, TypeAlias
 
+from mstore._errors import ArgumentError
+
 with warnings.catch_warnings():
     # SWIG 4.3 warns about its own types, and crashes if warnings are errors.
     warnings.filterwarnings("ignore", "builtin type .* has no __module__", DeprecationWarning)
@@ -20,6 +22,8 @@ Strings: TypeAlias = str | Iterable[str]
 def listed(strings: Strings | None) -> list[str] | None:
     if strings is None:
         return None
+    if isinstance(strings, bytes | dict):
+        raise ArgumentError(f"tags, globs and names are a str or a list of them, not {type(strings).__name__}")
     return [strings] if isinstance(strings, str) else list(strings)
 
 
