@@ -12,7 +12,10 @@ facade = static_library(
   build_by_default: false,
 )
 facade_dep = declare_dependency(link_with: facade, dependencies: core_dep, include_directories: swig_includes)
-swig_command = [swig, '-c++', '-Werror', '-DSWIGWORDSIZE64', '-I' + meson.current_source_dir() / 'swig']
+swig_command = [swig, '-c++', '-DSWIGWORDSIZE64', '-I' + meson.current_source_dir() / 'swig']
+if get_option('werror')
+  swig_command += '-Werror'
+endif
 swig_interface = files('swig/mstore.i')
 # SWIG's output is not ours to keep free of warnings.
 generated_code_args = ['-w']
