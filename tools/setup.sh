@@ -7,7 +7,8 @@ export PATH=$venv/bin:$PATH MSTORE_BUILD=$root/build/release
 export PERL5LIB=$MSTORE_BUILD/bindings/perl/lib${PERL5LIB:+:$PERL5LIB}
 # The wheel and the Meson build compile the same core; relative paths let ccache see that.
 export CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
-unset PYTHONPATH
+# Without cached bytecode, each of the tests' processes compiles torch anew.
+unset PYTHONPATH PYTHONDONTWRITEBYTECODE
 # nproc would otherwise follow OMP_NUM_THREADS.
 cores=$(env -u OMP_NUM_THREADS nproc)
 
