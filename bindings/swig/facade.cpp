@@ -290,6 +290,15 @@ Value convert(const Path& source, const Path& destination, const Value& options)
       mstore::convert(source.bytes, destination.bytes, given.string("format").value_or(""), given.select()));
 }
 
+Value convert_quantized(const Path& source, const Path& destination, const Value& options) {
+  const Options given(options);
+  const QuantizeReport report = mstore::convert_quantized(
+      source.bytes, destination.bytes, given.string("format").value_or(""), given.select());
+  Value fields = plain(report);
+  fields.as<Dict>().set("paths", plain_paths(report.paths));
+  return fields;
+}
+
 Tree* to_float(const Value& tensor) {
   return new Tree{Options::typed<TensorView>(tensor, "tensor", "a tensor").to_float()};
 }

@@ -125,6 +125,7 @@ ModelHandle* open_file(const Path& path, const Value& options);
 ModelHandle* reopen(const Value& reference);
 Tree* load_file(const Path& path, const Value& options);
 Value convert(const Path& source, const Path& destination, const Value& options);
+Value convert_quantized(const Path& source, const Path& destination, const Value& options);
 Tree* to_float(const Value& tensor);
 
 }  // namespace facade

@@ -33,4 +33,10 @@ MSTORE_API std::vector<std::filesystem::path> convert(const std::filesystem::pat
                                                       const std::string& format = "",
                                                       const Globs& select = {});
 
+/// As `convert`, with `quantize` applied to each tensor of 16-bit or wider floats that has two or more
+/// dimensions. A matrix with NaN or an infinity is an `UnsupportedError`, before anything is written.
+MSTORE_API QuantizeReport convert_quantized(const std::filesystem::path& source,
+                                            const std::filesystem::path& destination,
+                                            const std::string& format = "", const Globs& select = {});
+
 }  // namespace mstore

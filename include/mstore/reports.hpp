@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <optional>
 #include <string>
 #include <vector>
@@ -141,6 +142,28 @@ struct GcReport {
   std::uint64_t repacked_segments = 0;
   /// Damaged chunks that were replaced by a sound copy.
   std::uint64_t healed_chunks = 0;
+};
+
+/// What quantising cost one tensor.
+struct QuantizedMatrix {
+  std::string name;
+  Dims shape;
+  std::uint64_t bytes_before = 0;
+  std::uint64_t bytes_after = 0;
+  double max_error = 0;
+  /// The L2 norm of the error over that of the tensor.
+  double relative_error = 0;
+};
+
+struct QuantizeReport {
+  /// A tie is listed once, under its first name.
+  std::vector<QuantizedMatrix> quantized;
+  /// Of all the model's tensors, counting a tie once.
+  std::uint64_t bytes_before = 0;
+  std::uint64_t bytes_after = 0;
+  double max_error = 0;
+  /// Every path written.
+  std::vector<std::filesystem::path> paths;
 };
 
 }  // namespace mstore

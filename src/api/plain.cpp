@@ -105,6 +105,23 @@ Value plain(const GcReport& report) {
               {"healed_chunks", report.healed_chunks}};
 }
 
+Value plain(const QuantizedMatrix& matrix) {
+  return Dict{{"name", matrix.name},
+              {"shape", plain(matrix.shape)},
+              {"bytes_before", matrix.bytes_before},
+              {"bytes_after", matrix.bytes_after},
+              {"max_error", matrix.max_error},
+              {"relative_error", matrix.relative_error}};
+}
+
+Value plain(const QuantizeReport& report) {
+  return Dict{{"bytes_before", report.bytes_before},
+              {"bytes_after", report.bytes_after},
+              {"max_error", report.max_error},
+              {"quantized", plain(report.quantized)},
+              {"paths", plain(std::vector<std::string>(report.paths.begin(), report.paths.end()))}};
+}
+
 Value plain(const GraphSummary& summary) {
   return Dict{{"nodes", summary.nodes},
               {"inputs", plain(summary.inputs)},

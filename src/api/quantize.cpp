@@ -2,11 +2,12 @@
 
 #include <algorithm>
 
-#include "api/plain.hpp"
 #include "api/sources.hpp"
 #include "base/arithmetic.hpp"
 #include "base/text.hpp"
 #include "formats/foreign_source.hpp"
+#include "mstore/files.hpp"
+#include "transform/rowwise.hpp"
 
 namespace mstore {
 namespace {
@@ -25,11 +26,11 @@ std::pair<Model, QuantizeReport> quantize_model(const Model& original, const std
   QuantizeReport report{.bytes_before = untied_bytes(original)};
   Contents contents{original.format(), original.tree(), original.attachments()};
   try {
-    report.matrices = quantize_matrices(contents.tree);
+    report.quantized = quantize_matrices(contents.tree);
   } catch (const ArgumentError& error) {
     throw UnsupportedError(cat(quote(origin), ": ", error.what()));
   }
-  for (const QuantizedMatrix& matrix : report.matrices)
+  for (const QuantizedMatrix& matrix : report.quantized)
     report.max_error = std::max(report.max_error, matrix.max_error);
 
   const Model quantized =
@@ -38,20 +39,12 @@ std::pair<Model, QuantizeReport> quantize_model(const Model& original, const std
   return {quantized, std::move(report)};
 }
 
-Value plain(const QuantizedMatrix& matrix) {
-  return Dict{{"name", matrix.name},
-              {"shape", plain(matrix.shape)},
-              {"bytes_before", matrix.bytes_before},
-              {"bytes_after", matrix.bytes_after},
-              {"max_error", matrix.max_error},
-              {"relative_error", matrix.relative_error}};
-}
-
-Value plain(const QuantizeReport& report) {
-  return Dict{{"bytes_before", report.bytes_before},
-              {"bytes_after", report.bytes_after},
-              {"max_error", report.max_error},
-              {"quantized", plain(report.matrices)}};
+QuantizeReport convert_quantized(const std::filesystem::path& source,
+                                 const std::filesystem::path& destination, const std::string& format,
+                                 const Globs& select) {
+  auto [quantized, report] = quantize_model(open_to_copy(source, select), source);
+  report.paths = export_model(quantized, destination, format);
+  return report;
 }
 
 }  // namespace mstore

@@ -12,8 +12,8 @@ use Fixtures qw(new_store);
 use MStore;
 
 my %CALLS = (
-    q{} => 'as_dtype compact convert dequantize dtype import load_file open_file progress quantize save_file '
-        . 'to_float zeros_like',
+    q{} => 'as_dtype compact convert convert_quantized dequantize dtype import load_file open_file progress '
+        . 'quantize save_file to_float zeros_like',
     Bytes     => 'new',
     Composite => 'attrs kind new parts',
     DType     => 'new',
@@ -52,6 +52,7 @@ for my $row (
     [ 'load_file',           'path',         'mode verify select' ],
     [ 'open_file',           'path',         'mode verify' ],
     [ 'convert',             'from to',      'format select' ],
+    [ 'convert_quantized',   'from to',      'format select' ],
     [ 'Store::save',         'self name x',  $saving ],
     [ 'Store::writer',       'self name',    $saving ],
     [ 'Store::derive',       'self base',    "name tensors delete $saving" ],

@@ -36,4 +36,10 @@ same( $quantised->parts->{values},    sbyte( [ [ 127, -64, 0 ], [ 1, -127, 50 ] 
 same( MStore::dequantize($quantised), $rows,                                         'dequantize' );
 fails( sub { MStore::dequantize($rows) }, 'ArgumentError', 'Composite' );
 
+my ( $whole, $small ) = map { $store->path . "/$_.mstore" } qw(whole small);
+MStore::save_file( { w => $rows, b => float( 1, 2 ) }, $whole );
+my $report = MStore::convert_quantized( $whole, $small );
+is_deeply( [ $report->@{qw(paths bytes_before bytes_after)} ], [ [$small], 32, 38 ], 'convert_quantized' );
+same( MStore::dequantize( MStore::load_file($small)->{w} ), $rows, 'writes the composite' );
+
 done_testing;

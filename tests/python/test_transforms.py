@@ -185,6 +185,12 @@ def test_convert_quantises_matrices_and_reports(cli, tmp_path):
         np.testing.assert_array_equal(model["b"], w[0])
     assert "quantised 1 tensor" in cli("convert", "--quantize", source, out).stdout
 
+    same = mstore.convert_quantized(source, tmp_path / "same.mstore")
+    assert (tmp_path / "same.mstore").read_bytes() == out.read_bytes()
+    assert same.paths == [str(tmp_path / "same.mstore")] and report["paths"] == [str(out)]
+    assert same.quantized == [mstore.QuantizedMatrix(**matrix | {"shape": (50, 40)})]
+    assert (same.bytes_before, same.bytes_after) == (report["bytes_before"], report["bytes_after"])
+
 
 def test_convert_names_the_matrix_that_it_cannot_quantise(cli, tmp_path):
     mstore.save_file({"mask": np.full((2, 2), -np.inf)}, tmp_path / "in.mstore")

@@ -48,48 +48,40 @@ int report_commit(const Arguments& arguments, const Version& version) {
   return fine;
 }
 
-int report_paths(const Arguments& arguments, const std::vector<std::string>& paths) {
+int report_paths(const Arguments& arguments, const std::vector<std::filesystem::path>& written) {
+  const std::vector<std::string> paths(written.begin(), written.end());
   if (as_json(arguments, paths)) return fine;
   for (const std::string& path : paths) print(printable(path));
   return fine;
 }
 
 /// For `export` and `convert`. Returns every path written.
-std::vector<std::string> write_out(const Arguments& arguments, const Model& model) {
+std::vector<std::filesystem::path> write_out(const Arguments& arguments, const Model& model) {
   const std::string& out = arguments.second;
   if (out == "-") throw ArgumentError("a model is not written to standard output; name a file or a folder");
-  if (!arguments.mxnet_options) {
-    const std::vector<std::filesystem::path> written = export_model(model, out, arguments.format);
-    return {written.begin(), written.end()};
-  }
+  if (!arguments.mxnet_options) return export_model(model, out, arguments.format);
   if (arguments.format.empty() ? !mxnet::symbol_path_for(out) : arguments.format != "mxnet")
     throw ArgumentError("MXNet's options need --format mxnet");
   const auto [symbol, params] =
       mxnet::export_model(model, out, mxnet::options_for(model, out, arguments.mxnet));
-  if (!symbol) return {params.string()};
-  return {symbol->string(), params.string()};
+  if (!symbol) return {params};
+  return {*symbol, params};
 }
 
-int report_quantized(const Arguments& arguments, const QuantizeReport& report,
-                     const std::vector<std::string>& paths) {
-  if (arguments.json) {
-    Value fields = plain(report);
-    fields.as<Dict>().append("paths", plain(paths));
-    print_json(fields);
-    return fine;
-  }
+int report_quantized(const Arguments& arguments, const QuantizeReport& report) {
+  if (as_json(arguments, report)) return fine;
   Table table("llrrrr");
   table.heading({"NAME", "SHAPE", "BEFORE", "AFTER", "MAX ERROR", "RELATIVE ERROR"});
-  for (const QuantizedMatrix& matrix : report.matrices) {
+  for (const QuantizedMatrix& matrix : report.quantized) {
     table.add({matrix.name, shape_text(matrix.shape), size_text(matrix.bytes_before),
                size_text(matrix.bytes_after), number_text(matrix.max_error),
                number_text(matrix.relative_error)});
   }
-  if (!report.matrices.empty()) table.print();
-  print(cat("quantised ", counted(report.matrices.size(), "tensor"), "; the model's tensors went from ",
+  if (!report.quantized.empty()) table.print();
+  print(cat("quantised ", counted(report.quantized.size(), "tensor"), "; the model's tensors went from ",
             size_text(report.bytes_before), " to ", size_text(report.bytes_after), ", with a max error of ",
             number_text(report.max_error)));
-  return report_paths(arguments, paths);
+  return report_paths(arguments, report.paths);
 }
 
 int report_removed(const Arguments& arguments, const std::vector<Version>& removed) {
@@ -165,8 +157,9 @@ int run_export(const Arguments& arguments) {
 int run_convert(const Arguments& arguments) {
   const Model model = open_to_copy(arguments.first, arguments.select);
   if (!arguments.quantize) return report_paths(arguments, write_out(arguments, model));
-  const auto [quantized, report] = quantize_model(model, arguments.first);
-  return report_quantized(arguments, report, write_out(arguments, quantized));
+  auto [quantized, report] = quantize_model(model, arguments.first);
+  report.paths = write_out(arguments, quantized);
+  return report_quantized(arguments, report);
 }
 
 int run_cp(const Arguments& arguments) {

@@ -18,8 +18,10 @@ use MStore::Values    ();
 MStore::Native::connect_to_pdl();
 
 our $VERSION = MStore::Native::library_version();    ## no critic (ProhibitComplexVersion)
-our @EXPORT_OK
-    = qw(save_file load_file open_file convert dtype as_dtype to_float compact zeros_like quantize dequantize progress);
+our @EXPORT_OK = qw(
+    save_file load_file open_file convert convert_quantized
+    dtype as_dtype to_float compact zeros_like quantize dequantize progress
+);
 
 my %BITS = map { $_->@* } MStore::Native::dtype_table()->@*;
 my %watching;
@@ -41,6 +43,13 @@ sub convert ( $source, $destination, @pairs ) {
     my $given = options( \@pairs, qw(format select) );
     my @paths = map { "$_" } MStore::Native::convert( path_text($source), path_text($destination), $given )->@*;
     return @paths;
+}
+
+sub convert_quantized ( $source, $destination, @pairs ) {
+    my $given  = options( \@pairs, qw(format select) );
+    my $report = MStore::Native::convert_quantized( path_text($source), path_text($destination), $given );
+    $report->{paths} = [ map { "$_" } $report->{paths}->@* ];
+    return $report;
 }
 
 sub dtype ($ndarray) {
@@ -164,6 +173,13 @@ As L</load_file>, but gives an L<MStore::Model>.
 
 Writes a model in another format, and returns every path written. Without C<format>, the destination's name
 decides. C<select> picks files of a folder.
+
+=head2 convert_quantized
+
+    my $report = MStore::convert_quantized( $source, $destination );
+
+As L</convert>, with L</quantize> applied to every matrix of 16-bit or wider floats. The report has C<paths>,
+C<bytes_before>, C<bytes_after>, C<max_error>, and C<quantized>: the same figures for each matrix.
 
 =head2 dtype
 

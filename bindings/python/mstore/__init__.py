@@ -14,7 +14,7 @@ from mstore._errors import (
     NotFoundError,
     UnsupportedError,
 )
-from mstore._files import convert, load_file, open_file, save_file
+from mstore._files import convert, convert_quantized, load_file, open_file, save_file
 from mstore._graph import Graph, GraphNode, GraphSummary
 from mstore._model import Model
 from mstore._native import native as _library
@@ -27,6 +27,8 @@ from mstore._reports import (
     GcReport,
     NameChanges,
     NameUsage,
+    QuantizedMatrix,
+    QuantizeReport,
     Sizes,
     TensorInfo,
     TensorStats,
@@ -69,6 +71,8 @@ __all__ = [
     "NameUsage",
     "NotFoundError",
     "Progress",
+    "QuantizeReport",
+    "QuantizedMatrix",
     "Sizes",
     "Store",
     "TensorInfo",
@@ -80,6 +84,7 @@ __all__ = [
     "Writer",
     "compact",
     "convert",
+    "convert_quantized",
     "dequantize",
     "load_file",
     "open_file",

@@ -8,6 +8,7 @@ from mstore._graph import Graph, packed
 from mstore._loader import Loader
 from mstore._model import Model, model_from
 from mstore._native import Framework, Mode, PathLike, Strings, decoded, listed, native
+from mstore._reports import QuantizeReport, quantize_report
 
 
 def attached(files: Mapping[str, bytes] | None) -> dict[str, Any] | None:
@@ -56,3 +57,10 @@ def convert(
 ) -> list[str]:
     """Writes a model in another format, and returns every path written. `select` picks files of a folder."""
     return decoded(native.convert(source, destination, {"format": format, "select": listed(select)}))
+
+
+def convert_quantized(
+    source: PathLike, destination: PathLike, *, format: str | None = None, select: Strings | None = None
+) -> QuantizeReport:
+    """As `convert`, with every matrix of 16-bit or wider floats as per-row int8. See `quantize`."""
+    return quantize_report(native.convert_quantized(source, destination, {"format": format, "select": listed(select)}))

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from mstore._native import decoded
+
 
 @dataclass(frozen=True, kw_only=True)
 class TensorInfo:
@@ -134,6 +136,29 @@ class GcReport:
     healed_chunks: int
 
 
+@dataclass(frozen=True, kw_only=True)
+class QuantizedMatrix:
+    name: str
+    shape: tuple[int, ...]
+    bytes_before: int
+    bytes_after: int
+    max_error: float
+    #: The L2 norm of the error over that of the tensor.
+    relative_error: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizeReport:
+    #: A tie is listed once, under its first name.
+    quantized: list[QuantizedMatrix]
+    #: Of all the model's tensors, counting a tie once.
+    bytes_before: int
+    bytes_after: int
+    max_error: float
+    #: Every path written.
+    paths: list[str]
+
+
 def tensor_info(fields: dict[str, Any]) -> TensorInfo:
     parts: dict[str, Any] = {"shape": tuple(fields["shape"]), "strides": tuple(fields["strides"])}
     return TensorInfo(**fields | parts)
@@ -153,3 +178,9 @@ def diff_report(fields: dict[str, Any]) -> DiffReport:
 def usage_report(fields: dict[str, Any]) -> UsageReport:
     parts: dict[str, Any] = {"names": [NameUsage(**name) for name in fields["names"]]}
     return UsageReport(**fields | parts)
+
+
+def quantize_report(fields: dict[str, Any]) -> QuantizeReport:
+    matrices = [QuantizedMatrix(**matrix | {"shape": tuple(matrix["shape"])}) for matrix in fields["quantized"]]
+    parts: dict[str, Any] = {"quantized": matrices, "paths": decoded(fields["paths"])}
+    return QuantizeReport(**fields | parts)
