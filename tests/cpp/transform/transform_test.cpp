@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "mstore/mstore.hpp"
+#include "shipment/delivery.hpp"
 #include "shipment/shipment.hpp"
 
 namespace mstore {
@@ -62,8 +63,11 @@ class Shipping : public testing::Test {
   /// Returns how many parcels it took.
   std::size_t deliver(const Shipment& shipment, const Store& store) {
     std::size_t fetched = 0;
-    Delivery delivery(store, "m", shipment.manifest());
-    for (std::string name; !(name = delivery.advance()).empty(); ++fetched) delivery.offer(parcels_.at(name));
+    mstore::deliver(store, "m", [&](const std::string& part) {
+      if (part == "manifest") return shipment.pack(part);
+      ++fetched;
+      return parcels_.at(part);
+    });
     return fetched;
   }
 
@@ -110,12 +114,17 @@ TEST_F(Shipping, RetiresAParcelThatIsMostlyUnused) {
 
 TEST_F(Shipping, RefusesDamageInTransit) {
   const Shipment shipment(counting(100), nullptr);
-  std::string manifest = shipment.manifest();
-  manifest.back() ^= 1;
-  EXPECT_THROW(Delivery(host("a"), "m", manifest), CorruptError);
-  Delivery delivery(host("a"), "m", shipment.manifest());
-  ASSERT_FALSE(delivery.advance().empty());
-  EXPECT_THROW(delivery.offer(Bytes("short")), CorruptError);
+  for (const std::string& victim : {std::string("manifest"), shipment.parcels().at(0)}) {
+    for (const bool cut_short : {false, true}) {
+      const auto supply = [&](const std::string& part) {
+        std::string bytes(shipment.pack(part).view());
+        if (part == victim && cut_short) bytes.pop_back();
+        if (part == victim && !cut_short) bytes.back() ^= 1;
+        return Bytes(bytes);
+      };
+      EXPECT_THROW(mstore::deliver(host("a"), "m", supply), CorruptError) << victim << " " << cut_short;
+    }
+  }
   EXPECT_TRUE(host("a").names().empty());
 }
 
