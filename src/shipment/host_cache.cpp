@@ -1,6 +1,7 @@
 #include "shipment/host_cache.hpp"
 
 #include <fcntl.h>
+#include <malloc.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -135,6 +136,8 @@ Model HostCache::fill(const std::string& id, const Supply& supply) const {
   if (const std::optional<Model> found = find(id)) return *found;
   // Before eviction, so that the chunks of older models can be reused.
   deliver(store_, cat(cached_prefix, id), supply);
+  // The heap would keep the room of a parcel or two for as long as this worker lives.
+  ::malloc_trim(0);
   mark_used(id);
   try {
     make_room_beside(id);
