@@ -31,6 +31,19 @@ loaded = mstore.Store().load("m")
 assert all(np.array_equal(x[::97], y[::97]) for x, y in zip(loaded, tree))
 """
 
+COPIER = """
+import numpy as np, mstore
+def anonymous():
+    return next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("RssAnon")) * 1024
+before = anonymous()
+loaded = mstore.Store().load("m", mode="copy")
+print(anonymous() - before)
+kept = {name: array for name, array in loaded.items() if name.startswith("small") or name == "large7"}
+del loaded
+print(anonymous() - before)
+mstore.Store().save("kept", kept)
+"""
+
 
 def noise(size, seed):
     return np.frombuffer(np.random.default_rng(seed).bytes(size), np.uint8).copy()
@@ -93,15 +106,11 @@ def test_copies_are_separate_and_each_is_freed_when_it_is_dropped(store):
     sizes = {f"{kind}{i}": size for i in range(16) for kind, size in (("large", 3 * MIB + 100), ("small", 100))}
     saved = {name: noise(size, seed) for seed, (name, size) in enumerate(sizes.items())}
     store.save("m", saved)
-    before = memory("self")["Anonymous"]
-    loaded = store.load("m", mode="copy")
-    assert memory("self")["Anonymous"] - before > 40 * MIB
-    kept = {name: array for name, array in loaded.items() if name.startswith("small") or name == "large7"}
-    del loaded
-    assert memory("self")["Anonymous"] - before < 16 * MIB
+    with_all, with_few = map(int, subprocess.check_output([sys.executable, "-c", COPIER]).split())
+    assert with_all > 40 * MIB and with_few < 16 * MIB
+    kept = store.open("kept")
     assert all(np.array_equal(array, saved[name]) for name, array in kept.items())
-    store.save("kept", kept)
-    assert len({store.open("kept").info(name).storage for name in kept}) == len(kept)
+    assert len({kept.info(name).storage for name in kept}) == len(kept) == 17
 
 
 SIZES = [pytest.param(1 << 25, id="256MiB"), pytest.param(1 << 28, id="2GiB", marks=pytest.mark.long)]
