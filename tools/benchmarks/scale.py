@@ -29,7 +29,7 @@ def tenfold(scratch: Path, label: str, tensors: dict[str, Any], tenth: dict[str,
         samples[key].append(time)
 
     def run_ours(size: str, tree: dict[str, Any]) -> None:
-        prepare_to_write(store.path, tree)
+        prepare_to_write(Path(store.path), tree)
         memory, (time, _) = peak_growth(lambda: timed(lambda: store.save("model", tree)))
         samples[f"{size} {SAVE}"].append(time)
         samples[f"{size} memory"].append(memory)

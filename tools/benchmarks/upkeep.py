@@ -62,7 +62,7 @@ def against_bare_write(scratch: Path, segment: Path, tensors: dict[str, Any]) ->
     ours, whole, flush = [], [], []
     store, copy = mstore.Store(scratch / "written"), scratch / "copy"
     for _ in range(RUNS):
-        prepare_to_write(store.path, tensors)
+        prepare_to_write(Path(store.path), tensors)
         ours.append(timed(lambda: store.save("model", tensors))[0])
         prepare_to_write(copy, tensors)
         for samples, time in zip((whole, flush), run_bare(scratch, "write", segment, copy), strict=True):
