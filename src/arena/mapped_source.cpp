@@ -13,6 +13,18 @@ std::uint64_t key_of(const ChunkRecord& chunk) {
   return chunk.offset / chunk_alignment + (std::uint64_t{chunk.segment} << 48);
 }
 
+/// The address, modulo 2 MiB, at which these runs get the most huge pages.
+std::uint64_t best_phase(const std::vector<StoredModel::Run>& runs) {
+  std::map<std::uint64_t, std::uint64_t> huge_bytes{{0, 0}};
+  for (const StoredModel::Run& run : runs) {
+    const std::uint64_t start = round_up(run.offset, chunk_size);
+    const std::uint64_t end = round_down(run.offset + run.length, chunk_size);
+    if (run.segment != zero_segment && start < end)
+      huge_bytes[(run.offset - run.position) % chunk_size] += end - start;
+  }
+  return std::ranges::max_element(huge_bytes, {}, [](const auto& item) { return item.second; })->first;
+}
+
 }  // namespace
 
 MappedSource::MappedSource(std::shared_ptr<const StoredModel> model, Mode mode)
@@ -56,11 +68,11 @@ Buffer MappedSource::map(std::uint32_t storage) {
     return in_lane(first, users++);
   }
 
-  const std::vector<StoredModel::Run> runs = model_->runs(storage, 0, record.size());
+  std::vector<StoredModel::Run> runs = model_->runs(storage, 0, record.size());
   bool first_user = runs.size() == 1 && !first.zero();
   for (std::uint64_t i = 0; first_user && i < count; ++i)
     first_user = !users_.contains(key_of(model_->chunk(record, i)));
-  if (!first_user) return stitch(runs, record.size());
+  if (!first_user) return stitch(std::move(runs), record.size());
   for (std::uint64_t i = 0; i < count; ++i) users_[key_of(model_->chunk(record, i))] = 1;
   return in_lane(first, 0);
 }
@@ -78,21 +90,28 @@ Buffer MappedSource::in_lane(const ChunkRecord& first, std::uint32_t lane) {
   return {lanes[lane], lanes[lane]->data() + first.offset};
 }
 
-Buffer MappedSource::stitch(const std::vector<StoredModel::Run>& runs, std::uint64_t size) const {
+Buffer MappedSource::stitch(std::vector<StoredModel::Run> runs, std::uint64_t size) const {
   if (!os::mapping_budget_allows(runs.size())) return {};
-  // The address is chosen to suit as many bytes as can have huge pages.
-  std::map<std::uint64_t, std::uint64_t> bytes_by_phase{{0, 0}};
-  for (const StoredModel::Run& run : runs) {
-    if (run.segment != zero_segment) bytes_by_phase[run.offset % chunk_size] += run.length;
+  // Mapping the ends out to whole huge pages keeps those from being split.
+  const StoredModel::Run first = runs.front();
+  const StoredModel::Run last = runs.back();
+  const std::uint64_t lead = first.segment == zero_segment ? 0 : first.offset % chunk_size;
+  std::uint64_t trail = 0;
+  if (last.segment != zero_segment) {
+    const std::uint64_t end = last.offset + last.length;
+    trail = std::min(round_up(end, chunk_size), model_->segments()[last.segment].header.table_offset) - end;
   }
-  const auto best =
-      std::ranges::max_element(bytes_by_phase, {}, [](const auto& item) { return item.second; });
-  const auto mapping = os::Mapping::reserve(size, best->first, access());
+  for (StoredModel::Run& run : std::span(runs).subspan(1)) run.position += lead;
+  runs.front().offset -= lead;
+  runs.front().length += lead;
+  runs.back().length += trail;
+
+  const auto mapping = os::Mapping::reserve(lead + size + trail, best_phase(runs), access());
   for (const StoredModel::Run& run : runs) {
     if (run.segment == zero_segment) continue;
     mapping->overlay(run.position, model_->segments()[run.segment].file, run.offset, run.length);
   }
-  return {mapping, mapping->data()};
+  return {mapping, mapping->data() + lead};
 }
 
 void MappedSource::read(std::uint32_t storage, std::uint64_t offset, std::span<std::byte> out) const {

@@ -35,7 +35,7 @@ class MappedSource final : public Source {
   void give_back(std::span<const std::span<const std::byte>> mapped) const override;
 
   Buffer in_lane(const ChunkRecord& first, std::uint32_t lane);
-  Buffer stitch(const std::vector<StoredModel::Run>& runs, std::uint64_t size) const;
+  Buffer stitch(std::vector<StoredModel::Run> runs, std::uint64_t size) const;
   os::Access access() const {
     return mode() == Mode::readonly ? os::Access::read_only : os::Access::copy_on_write;
   }

@@ -70,7 +70,6 @@ void SegmentWriter::finish() {
       out.CreateVectorOfStructs(reinterpret_cast<const fb::SegmentChunk*>(chunks_.data()), chunks_.size())));
   container_->finish(magic::segment, finished_bytes(out), id_.low);
   container_.reset();
-  staged_.sync();
 }
 
 }  // namespace mstore

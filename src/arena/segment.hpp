@@ -52,7 +52,7 @@ class SegmentWriter {
   /// Returns the offset. See `BlockWriter::lend`.
   std::uint64_t append(const Digest& digest, std::span<const std::byte> bytes, std::uint64_t alignment,
                        bool lent);
-  /// Writes the table and syncs, unless that has been done.
+  /// Writes the table, unless that has been done. It does not sync.
   void finish();
 
  private:

@@ -13,6 +13,10 @@ constexpr std::uint64_t round_up(std::uint64_t value, std::uint64_t step) {
   return divide_up(value, step) * step;
 }
 
+constexpr std::uint64_t round_down(std::uint64_t value, std::uint64_t step) {
+  return value - value % step;
+}
+
 /// Whether `length` items from `offset` lie within `size`, without overflowing.
 constexpr bool fits(std::uint64_t offset, std::uint64_t length, std::uint64_t size) {
   return offset <= size && length <= size - offset;

@@ -155,6 +155,7 @@ class Collector {
     }
     if (moves.empty()) return;
     writer.finish();
+    writer.staged().sync();
     writer.staged().publish();
     written_ += writer.staged().file().status().size;
     apply_moves(store_, census_, moves);

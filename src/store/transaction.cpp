@@ -95,6 +95,8 @@ Commit Transaction::add_version(History& history, const Digest& id,
 Version Transaction::commit(const Description& description, const std::optional<Commit>& original) {
   const Digest id = model_id(description, chunks_.placement().chunk_digests);
   if (!segments_.empty()) segments_.back()->finish();
+  // Only now, so that no segment's flush holds up the writing of the next.
+  for (const auto& segment : segments_) segment->staged().sync();
   // The last moment at which the monitor can stop the save.
   report_progress({"committing"});
 

@@ -1,6 +1,7 @@
 """Ten times the bytes, ten times the tensors, and a million tensors."""
 
 import json
+import resource
 import shutil
 import sys
 from collections import defaultdict
@@ -24,7 +25,13 @@ def tenfold(scratch: Path, label: str, tensors: dict[str, Any], tenth: dict[str,
     store, file = mstore.Store(scratch / "store"), scratch / "model.safetensors"
 
     def time_load(key: str, load: Callable[[], dict[str, Any]], tree: dict[str, Any]) -> None:
-        time, (total, _) = timed(lambda: (touch((kept := load()).values()), kept))
+        # Some hosts drop the page cache of a nearly full machine, and this row is meant to be warm.
+        for _ in range(5):
+            blocks = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+            time, (total, kept) = timed(lambda: (touch((loaded := load()).values()), loaded))
+            del kept
+            if resource.getrusage(resource.RUSAGE_SELF).ru_inblock == blocks:
+                break
         assert total == touch(tree.values())
         samples[key].append(time)
 

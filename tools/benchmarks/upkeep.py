@@ -112,6 +112,7 @@ def derive(scratch: Path, store: mstore.Store, tensors: dict[str, Any]) -> Rows:
 
 def stitched(scratch: Path, label: str, arrays: list[Any]) -> Rows:
     store = mstore.Store(scratch / "stitched")
+    prime(GIB)
     store.save("whole", arrays)
     chunks = [(array, start) for array in arrays for start in range(0, array.size, 2 << 20)]
     for array, start in random.Random(0).sample(chunks, len(chunks) // 10):
@@ -148,6 +149,7 @@ def collect(scratch: Path, tensors: dict[str, Any]) -> Rows:
 
 def main(scratch: Path) -> None:
     tensors, store = large(), mstore.Store(scratch / "large")
+    prepare_to_write(Path(store.path), tensors)
     store.save("model", tensors)
     segment = Path(store.open("model").locate("model.layers.0.weight")[0])
     as_bytes = [tensor.view(np.uint8).ravel() for tensor in tensors.values()]
