@@ -114,8 +114,10 @@ Buffer MappedSource::stitch(std::vector<StoredModel::Run> runs, std::uint64_t si
   return {mapping, mapping->data() + lead};
 }
 
-void MappedSource::read(std::uint32_t storage, std::uint64_t offset, std::span<std::byte> out) const {
-  model_->read(storage, offset, out);
+void MappedSource::fill(std::span<const Read> reads) const {
+  os::GatheredReads gathered;
+  for (const Read& read : reads) model_->read(read.storage, read.offset, read.out, gathered);
+  gathered.flush();
 }
 
 void MappedSource::bring_in(std::span<const std::byte> mapped) const {

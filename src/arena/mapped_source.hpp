@@ -30,7 +30,7 @@ class MappedSource final : public Source {
 
  private:
   Buffer map(std::uint32_t storage) override;
-  void read(std::uint32_t storage, std::uint64_t offset, std::span<std::byte> out) const override;
+  void fill(std::span<const Read> reads) const override;
   void bring_in(std::span<const std::byte> mapped) const override;
   void give_back(std::span<const std::span<const std::byte>> mapped) const override;
 

@@ -44,13 +44,14 @@ std::vector<StoredModel::Run> StoredModel::runs(std::uint32_t storage, std::uint
   return all;
 }
 
-void StoredModel::read(std::uint32_t storage, std::uint64_t offset, std::span<std::byte> out) const {
+void StoredModel::read(std::uint32_t storage, std::uint64_t offset, std::span<std::byte> out,
+                       os::GatheredReads& gathered) const {
   for (const Run& run : runs(storage, offset, out.size())) {
     const std::span<std::byte> part = out.subspan(run.position - offset, run.length);
     if (run.segment == zero_segment) {
       std::memset(part.data(), 0, part.size());
     } else {
-      segments_[run.segment].file.read(run.offset, part);
+      gathered.add(segments_[run.segment].file, run.offset, part);
     }
   }
 }
@@ -58,13 +59,15 @@ void StoredModel::read(std::uint32_t storage, std::uint64_t offset, std::span<st
 void StoredModel::read_checked(std::uint32_t storage, std::uint64_t offset, std::span<std::byte> out) const {
   const fb::Storage& record = description().storage(storage);
   std::vector<std::byte> scratch;
+  os::GatheredReads gathered;
   while (!out.empty()) {
     const ChunkRecord found = chunk(record, offset / chunk_size);
     const std::uint64_t skip = offset % chunk_size;
     const std::size_t step = std::min<std::uint64_t>(found.length - skip, out.size());
     if (step != found.length) scratch.resize(found.length);
     const std::span<std::byte> whole = step == found.length ? out.first(step) : std::span(scratch);
-    read(storage, offset - skip, whole);
+    read(storage, offset - skip, whole, gathered);
+    gathered.flush();
     if (Digest::of(whole) != found.digest) throw CorruptError(damage_to(found));
     if (step != found.length) std::memcpy(out.data(), whole.data() + skip, step);
     offset += step;

@@ -8,6 +8,7 @@
 #include "arena/manifest.hpp"
 #include "arena/segment.hpp"
 #include "model/source.hpp"
+#include "os/gathered_reads.hpp"
 
 namespace mstore {
 
@@ -40,8 +41,9 @@ class StoredModel {
   /// The runs that hold `length` bytes of a storage from `offset` on.
   std::vector<Run> runs(std::uint32_t storage, std::uint64_t offset, std::uint64_t length) const;
 
-  void read(std::uint32_t storage, std::uint64_t offset, std::span<std::byte> out) const;
-  /// As `read`, but hashes every chunk that it touches.
+  void read(std::uint32_t storage, std::uint64_t offset, std::span<std::byte> out,
+            os::GatheredReads& gathered) const;
+  /// Reads at once, and hashes every chunk that it touches.
   void read_checked(std::uint32_t storage, std::uint64_t offset, std::span<std::byte> out) const;
   Source::Check check(std::span<const std::uint32_t> storages, bool may_map, SoundChunks* sound) const;
 

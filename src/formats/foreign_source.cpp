@@ -11,6 +11,7 @@
 #include "model/description_builder.hpp"
 #include "model/footprint.hpp"
 #include "model/model_id.hpp"
+#include "os/gathered_reads.hpp"
 
 namespace mstore {
 namespace {
@@ -132,10 +133,21 @@ class ForeignSource final : public Source {
     return {mapping, mapping->data() + home.offset};
   }
 
-  void read(std::uint32_t storage, std::uint64_t offset, std::span<std::byte> out) const override {
-    const Home home = home_of(storage);
-    if (home.input == nullptr) return storages_[storage].read(offset, out);
-    home.input->file().read(home.offset + offset, out);
+  void fill(std::span<const Read> reads) const override {
+    os::GatheredReads gathered;
+    for (const auto& [storage, offset, out] : reads) {
+      const Home home = home_of(storage);
+      if (home.input == nullptr) {
+        storages_[storage].read(offset, out);
+      } else {
+        gathered.add(home.input->file(), home.offset + offset, out);
+      }
+    }
+    gathered.flush();
+  }
+
+  void read(std::uint32_t storage, std::uint64_t offset, std::span<std::byte> out) const {
+    fill(std::array{Read{storage, offset, out}});
   }
 
   void bring_in(std::span<const std::byte> mapped) const override { os::populate(mapped); }

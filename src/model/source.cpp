@@ -39,11 +39,6 @@ void Source::prepare_locked(std::span<const std::uint32_t> storages) {
 }
 
 void Source::copy_in(std::span<const std::uint32_t> storages) {
-  struct Read {
-    std::uint32_t storage;
-    std::uint64_t offset;
-    std::span<std::byte> out;
-  };
   std::vector<std::uint64_t> sizes;
   sizes.reserve(storages.size());
   for (const std::uint32_t storage : storages) sizes.push_back(description().storages[storage].size());
@@ -67,8 +62,7 @@ void Source::copy_in(std::span<const std::uint32_t> storages) {
     taken = 0;
   }
   parallel_for(starts.size() - 1, bytes, [&](std::size_t part) {
-    for (std::size_t i = starts[part]; i < starts[part + 1]; ++i)
-      read(reads[i].storage, reads[i].offset, reads[i].out);
+    fill(std::span(reads).subspan(starts[part], starts[part + 1] - starts[part]));
   });
   // Only now, since a half-read copy must never be handed out.
   for (std::size_t i = 0; i < storages.size(); ++i)

@@ -48,8 +48,13 @@ class Source {
  protected:
   /// Memory for a storage that no other shares. Null data means that it must be copied. Calls are serial.
   virtual Buffer map(std::uint32_t storage) = 0;
-  /// Fills a copy; unlike `data`, it need not check hashes.
-  virtual void read(std::uint32_t storage, std::uint64_t offset, std::span<std::byte> out) const = 0;
+  struct Read {
+    std::uint32_t storage;
+    std::uint64_t offset;
+    std::span<std::byte> out;
+  };
+  /// Fills copies; unlike `data`, it need not check hashes.
+  virtual void fill(std::span<const Read> reads) const = 0;
   virtual void bring_in(std::span<const std::byte> mapped) const = 0;
   /// `mapped` is every storage that has been mapped.
   virtual void give_back(std::span<const std::span<const std::byte>> mapped) const = 0;

@@ -74,6 +74,15 @@ std::string absolute(const std::string& path) {
   return tidy;
 }
 
+std::span<iovec> remainder(std::span<iovec> pieces, std::size_t done) {
+  while (!pieces.empty() && done >= pieces[0].iov_len) {
+    done -= pieces[0].iov_len;
+    pieces = pieces.subspan(1);
+  }
+  if (done > 0) pieces[0] = {static_cast<char*>(pieces[0].iov_base) + done, pieces[0].iov_len - done};
+  return pieces;
+}
+
 File::File(File&& other) noexcept
     : descriptor_(std::exchange(other.descriptor_, -1)), path_(std::move(other.path_)) {}
 
@@ -117,16 +126,22 @@ Status File::status() const {
 }
 
 void File::read(std::uint64_t offset, std::span<std::byte> out) const {
-  while (!out.empty()) {
-    const ssize_t got = ::pread(descriptor_, out.data(), out.size(), static_cast<off_t>(offset));
-    if (got < 0 && errno == EINTR) continue;
+  iovec piece{out.data(), out.size()};
+  read(offset, std::span(&piece, out.empty() ? 0 : 1));
+}
+
+void File::read(std::uint64_t offset, std::span<iovec> pieces) const {
+  while (!pieces.empty()) {
+    const ssize_t got = TEMP_FAILURE_RETRY(
+        ::preadv(descriptor_, pieces.data(), static_cast<int>(pieces.size()), static_cast<off_t>(offset)));
     if (got < 0) throw SystemError(errno, "read", path_);
     if (got == 0) {
+      for (const iovec& piece : pieces) offset += piece.iov_len;
       throw CorruptError(cat(quote(path_), " was cut short while open: it has ", status().size,
-                             " bytes and needs ", offset + out.size(), "; restore it from a copy"));
+                             " bytes and needs ", offset, "; restore it from a copy"));
     }
     offset += static_cast<std::uint64_t>(got);
-    out = out.subspan(static_cast<std::size_t>(got));
+    pieces = remainder(pieces, static_cast<std::size_t>(got));
   }
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/uio.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -32,6 +34,9 @@ std::string parent_of(const std::string& path);
 /// A path as the user gave it, made absolute. A leading `~/` is the home directory.
 std::string absolute(const std::string& path);
 
+/// What is left of `pieces` once a call has moved `done` bytes.
+std::span<iovec> remainder(std::span<iovec> pieces, std::size_t done);
+
 /// An open descriptor, with its path for messages. Reads are thread-safe.
 class File {
  public:
@@ -51,6 +56,8 @@ class File {
 
   /// Fills `out`. A file that ends first is corrupt.
   void read(std::uint64_t offset, std::span<std::byte> out) const;
+  /// Uses up `pieces`, of which none may be empty.
+  void read(std::uint64_t offset, std::span<iovec> pieces) const;
   /// Asks the kernel to drop clean cached pages.
   void drop_cache(std::uint64_t offset, std::uint64_t length) const;
 

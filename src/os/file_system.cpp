@@ -76,15 +76,9 @@ void replace_file_system(FileSystem* replacement) {
 
 void write_all(const File& file, std::uint64_t offset, std::span<iovec> pieces) {
   while (!pieces.empty()) {
-    std::size_t written = file_system().write(file, offset, pieces);
+    const std::size_t written = file_system().write(file, offset, pieces);
     offset += written;
-    while (!pieces.empty() && written >= pieces[0].iov_len) {
-      written -= pieces[0].iov_len;
-      pieces = pieces.subspan(1);
-    }
-    if (written > 0) {
-      pieces[0] = {static_cast<char*>(pieces[0].iov_base) + written, pieces[0].iov_len - written};
-    }
+    pieces = remainder(pieces, written);
   }
 }
 

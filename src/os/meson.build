@@ -3,6 +3,7 @@ sources = files(
   'file.cpp',
   'file_lock.cpp',
   'file_system.cpp',
+  'gathered_reads.cpp',
   'mapping.cpp',
   'staged_file.cpp',
 )

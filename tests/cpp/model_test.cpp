@@ -111,6 +111,15 @@ TEST_F(Reading, EqualStoragesShareTheDiskAndNeverAWrite) {
   }
 }
 
+TEST_F(Reading, CopiesOfManyStoragesAreRightWhereverTheirBytesLie) {
+  // More than one call takes, with padding between them; then long ones, and repeats that lie further back.
+  List saved;
+  for (int i = 0; i < 3000; ++i) saved.items.emplace_back(noise(i % 2500, 1 + i % 2500 % 300));
+  for (const int seed : {1, 2, 1}) saved.items.emplace_back(noise(seed, chunk + 77));
+  saved.items.emplace_back(chunks_of({3, 0, 4}, 5));
+  EXPECT_TRUE(same(store.load(store.save("m", saved), {Mode::copy}), saved));
+}
+
 TEST_F(Reading, PastTheMappingBudgetStoragesAreCopied) {
   const Dict saved{
       {"a", noise(1, 9000)}, {"b", noise(1, 9000)}, {"c", noise(1, 9000)}, {"d", chunks_of({2, 2})}};

@@ -30,7 +30,8 @@ void print_time_since(Clock::time_point start) {
 bool read_on_all_cores(int file, std::size_t size, bool hashing) {
   cpu_set_t cores;
   if (sched_getaffinity(0, sizeof cores, &cores) != 0) return false;
-  const std::size_t step = hashing ? block : 4 * block;
+  // Long reads are the quickest from a cold disk.
+  const std::size_t step = hashing ? block : 32 * block;
   const auto start = Clock::now();
   void* memory = hashing ? mmap(nullptr, size, PROT_READ, MAP_SHARED, file, 0)
                          : mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
