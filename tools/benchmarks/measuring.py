@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from random import Random
 from typing import Any
 
 import numpy as np
@@ -57,10 +58,11 @@ def peak_growth(work: Callable[[], Any]) -> tuple[float, Any]:
 
 
 def interleave(cases: dict[str, Callable[[], float]], runs: int = RUNS) -> dict[str, list[float]]:
-    samples = defaultdict(list)
+    """In shuffled order: a virtual disk that allows bursts would otherwise slow the same case in every round."""
+    samples, order = defaultdict(list), Random(0)
     for _ in range(runs):
-        for name, case in cases.items():
-            samples[name].append(case())
+        for name in order.sample(list(cases), len(cases)):
+            samples[name].append(cases[name]())
     return samples
 
 

@@ -154,8 +154,8 @@ def main(scratch: Path) -> None:
     segment = Path(store.open("model").locate("model.layers.0.weight")[0])
     as_bytes = [tensor.view(np.uint8).ravel() for tensor in tensors.values()]
     rows = [
-        *against_bare_write(scratch, segment, tensors),
         *against_bare_reads(scratch, store, segment, touch(tensors.values())),
+        *against_bare_write(scratch, segment, tensors),
         *derive(scratch, store, tensors),
         *stitched(scratch, "L", as_bytes),
         *stitched(scratch, "L as one buffer", [np.concatenate(as_bytes)]),
