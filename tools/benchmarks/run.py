@@ -63,7 +63,7 @@ def draw(rows: list[Row], path: str) -> None:
     bars = axes.barh(names, [ratio - 1 for ratio in ratios], left=1, color="#4878a8")
     axes.bar_label(bars, [figure(ratio) for ratio in ratios], padding=8)
     axes.scatter([row["target"] for row in shown], names, marker="|", s=200, color="black", label="goal", zorder=3)
-    axes.set(xscale="log", xlim=(0.5, 2 * max(ratios)), xlabel="times faster than safetensors, in the same run")
+    axes.set(xscale="log", xlim=(0.5, 4 * max(ratios)), xlabel="times faster than safetensors, in the same run")
     axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
     axes.legend(loc="lower right")
     chart.savefig(path, metadata={"Date": None} if path.endswith(".svg") else None)
