@@ -5,8 +5,9 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/build/venv
 export PATH=$venv/bin:$PATH MSTORE_BUILD=$root/build/release
 export PERL5LIB=$MSTORE_BUILD/bindings/perl/lib${PERL5LIB:+:$PERL5LIB}
-# The wheel and the Meson build compile the same core; relative paths let ccache see that.
-export CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+# The wheel and the Meson build compile the same core; relative paths let ccache see that. Where no locale is
+# set, Python sets one for its children, which must not count as a difference.
+export CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1 CCACHE_SLOPPINESS=locale PIP_DISABLE_PIP_VERSION_CHECK=1
 # Without cached bytecode, each of the tests' processes compiles torch anew.
 unset PYTHONPATH PYTHONDONTWRITEBYTECODE
 # nproc would otherwise follow OMP_NUM_THREADS.
