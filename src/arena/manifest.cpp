@@ -39,17 +39,17 @@ Manifest::Manifest(const os::File& file, const Header& header, bool may_map) : t
   chunk_segments_ = table_.span<std::uint16_t>(root.chunk_segments());
   chunk_offsets_ = table_.span<std::uint64_t>(root.chunk_offsets());
   segment_count_ = std::ranges::equal(header.magic, magic::model_file) ? 1 : segments_.size();
-  description_ = {.tree = table_.span<fb::Node>(model.tree()),
-                  .metadata = table_.span<fb::Node>(model.metadata()),
-                  .entries = table_.span<fb::Entry>(model.entries()),
-                  .sorted = table_.span<std::uint32_t>(model.sorted()),
-                  .tensors = table_.span<fb::Tensor>(model.tensors()),
-                  .dims = table_.span<std::int64_t>(model.dims()),
-                  .storages = table_.span<fb::Storage>(model.storages()),
-                  .files = table_.span<fb::File>(model.files()),
-                  .text = text_of(table_.span<std::byte>(model.text())),
-                  .chunks = digests_.size(),
-                  .origin = file.path()};
+  description_ = {{.tree = table_.span<fb::Node>(model.tree()),
+                   .metadata = table_.span<fb::Node>(model.metadata()),
+                   .entries = table_.span<fb::Entry>(model.entries()),
+                   .sorted = table_.span<std::uint32_t>(model.sorted()),
+                   .text = text_of(table_.span<std::byte>(model.text())),
+                   .origin = file.path()},
+                  table_.span<fb::Tensor>(model.tensors()),
+                  table_.span<std::int64_t>(model.dims()),
+                  table_.span<fb::Storage>(model.storages()),
+                  table_.span<fb::File>(model.files()),
+                  digests_.size()};
   if (const fb::Graph* graph = model.graph()) {
     description_.graph = {
         table_.span<fb::GraphScope>(graph->scopes()),      table_.span<fb::GraphAttr>(graph->attrs()),

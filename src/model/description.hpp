@@ -12,7 +12,7 @@
 #include "base/digest.hpp"
 #include "model/graph_tables.hpp"
 #include "model/layout.hpp"
-#include "model_generated.h"
+#include "model/tree_tables.hpp"
 #include "mstore/reports.hpp"
 
 namespace mstore {
@@ -33,9 +33,6 @@ inline fb::Digest to_schema(const Digest& digest) {
   return {digest.low, digest.high};
 }
 
-std::uint8_t traits_bits(TensorTraits traits);
-TensorTraits traits_from(std::uint8_t bits);
-
 /// A tensor record that has been checked against its storage.
 struct TensorRecord {
   DType dtype;
@@ -50,41 +47,19 @@ struct TensorRecord {
 
 /// A model without its bytes: the tables of `schema/model.fbs`, in a mapped manifest or in memory.
 /// The tables are not trusted; each accessor checks what it uses, so that opening costs nothing per tensor.
-struct Description {
-  std::span<const fb::Node> tree;
-  std::span<const fb::Node> metadata;
-  std::span<const fb::Entry> entries;
-  std::span<const std::uint32_t> sorted;
+struct Description : TreeTables {
   std::span<const fb::Tensor> tensors;
   DimsView dims;
   std::span<const fb::Storage> storages;
   std::span<const fb::File> files;
-  std::string_view text;
   std::uint64_t chunks = 0;
-  /// A path, for messages.
-  std::string origin;
   GraphTables graph;
-  /// What the user opened, where that is not `origin`: a version's ref.
-  std::string title;
 
-  /// The model as a message names it.
-  std::string subject() const;
-  [[noreturn]] void damaged(const std::string& cause) const;
-
-  std::string_view text_at(std::uint64_t offset, std::uint64_t length) const;
-  const fb::Entry& entry(std::uint64_t index) const;
-  /// `name` and `info` take the index of an entry.
-  std::string_view name(std::uint64_t index) const;
   TensorRecord tensor(std::uint64_t index) const;
   const fb::Storage& storage(std::uint64_t index) const;
-  DType dtype(std::uint64_t code) const;
   std::string_view file_name(const fb::File& file) const;
-
-  bool contains(std::string_view wanted) const;
-  /// The entry with this name. Throws if there is none, or several.
-  std::uint32_t find(std::string_view wanted) const;
   const fb::File& find_file(std::string_view wanted) const;
-  std::vector<std::string> names() const;
+  /// Takes the index of an entry.
   TensorInfo info(std::uint32_t index) const;
   /// Every name's tensor, and the attached files.
   std::uint64_t logical_bytes() const;

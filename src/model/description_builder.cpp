@@ -114,8 +114,13 @@ std::vector<StorageData> DescriptionBuilder::finish() {
 }
 
 Description DescriptionBuilder::description() const {
-  return {encoder_.nodes, metadata_, encoder_.entries, sorted_, tensors_,    dims_,
-          storages_,      files_,    encoder_.text,    chunks_, "the model", graph_.tables()};
+  return {{encoder_.nodes, metadata_, encoder_.entries, sorted_, encoder_.text, "the model"},
+          tensors_,
+          dims_,
+          storages_,
+          files_,
+          chunks_,
+          graph_.tables()};
 }
 
 }  // namespace mstore

@@ -4,6 +4,7 @@
 #include <set>
 #include <vector>
 
+#include "model/description.hpp"
 #include "model/storage_data.hpp"
 #include "model/tree_encoder.hpp"
 #include "mstore/model.hpp"

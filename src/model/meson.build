@@ -20,5 +20,6 @@ sources = files(
   'tree_decoder.cpp',
   'tree_edit.cpp',
   'tree_encoder.cpp',
+  'tree_tables.cpp',
   'value.cpp',
 )

@@ -12,14 +12,14 @@ namespace {
 
 class TreeDecoder {
  public:
-  TreeDecoder(const Description& description, std::span<const fb::Node> nodes, const Globs& select,
+  TreeDecoder(const TreeTables& tables, std::span<const fb::Node> nodes, const Globs& select,
               const LeafMaker& make_leaf)
-      : description_(description), nodes_(nodes), select_(select), make_leaf_(make_leaf) {}
+      : tables_(tables), nodes_(nodes), select_(select), make_leaf_(make_leaf) {}
 
   std::optional<Value> run() {
     Value root;
     const bool kept = decode(next(), select_.empty() ? Want::all : Want::matching, root);
-    if (!nodes_.empty()) description_.damaged("the tree has stray nodes");
+    if (!nodes_.empty()) tables_.damaged("the tree has stray nodes");
     return kept ? std::optional(std::move(root)) : std::nullopt;
   }
 
@@ -27,7 +27,7 @@ class TreeDecoder {
   enum class Want : std::uint8_t { all, matching, plain };
 
   const fb::Node& next() {
-    if (nodes_.empty()) description_.damaged("the tree ends early");
+    if (nodes_.empty()) tables_.damaged("the tree ends early");
     const fb::Node& node = nodes_.front();
     nodes_ = nodes_.subspan(1);
     return node;
@@ -44,8 +44,7 @@ class TreeDecoder {
       out = leaf(node, want);
       return true;
     }
-    if (node.payload() > nodes_.size())
-      description_.damaged("a container has more items than the tree has nodes");
+    if (node.payload() > nodes_.size()) tables_.damaged("a container has more items than the tree has nodes");
     switch (node.kind()) {
       case fb::Kind::List: return items(node, want, (out = List{}).as<List>().items);
       case fb::Kind::Tuple: return items(node, want, (out = Tuple{}).as<Tuple>().items);
@@ -54,15 +53,15 @@ class TreeDecoder {
       case fb::Kind::OrderedDict:
       case fb::Kind::StateDict: return dict(node, want, (out = Dict{}).as<Dict>());
       default:
-        throw UnsupportedError(cat(quote(description_.origin),
-                                   " holds a kind of value from a later mstore; upgrade to read it"));
+        throw UnsupportedError(
+            cat(quote(tables_.origin), " holds a kind of value from a later mstore; upgrade to read it"));
     }
   }
 
   bool child(const fb::Node& node, Want want, std::string_view key, Value& out) {
     const std::size_t parent_length = path_.size();
     if (want == Want::matching) path_.append(depth_ > 0 ? "/" : "").append(key);
-    if (++depth_ > limits::tree_depth) description_.damaged("the tree is nested too deeply");
+    if (++depth_ > limits::tree_depth) tables_.damaged("the tree is nested too deeply");
     const bool kept = decode(node, want, out);
     --depth_;
     path_.resize(parent_length);
@@ -71,7 +70,7 @@ class TreeDecoder {
 
   Value plain(std::optional<fb::Kind> kind = {}) {
     const fb::Node& node = next();
-    if (kind && node.kind() != *kind) description_.damaged("a composite is malformed");
+    if (kind && node.kind() != *kind) tables_.damaged("a composite is malformed");
     Value value;
     child(node, Want::plain, "", value);
     return value;
@@ -94,7 +93,7 @@ class TreeDecoder {
     if (want != Want::matching && depth_ < 2) out.members.reserve(node.payload());
     for (std::size_t i = 0; i < node.payload(); ++i) {
       const fb::Node& member = next();
-      const std::string_view name = description_.text_at(member.key_offset(), member.key_length());
+      const std::string_view name = tables_.text_at(member.key_offset(), member.key_length());
       Member& added = out.members.emplace_back();
       added.key = key(member.key_kind(), name);
       if (!child(member, want, name, added.value)) out.members.pop_back();
@@ -103,7 +102,7 @@ class TreeDecoder {
   }
 
   bool composite(const fb::Node& node, Want want, Composite& out) {
-    if (want == Want::plain) description_.damaged("a composite lies among plain values");
+    if (want == Want::plain) tables_.damaged("a composite lies among plain values");
     out.kind = plain(fb::Kind::Str).as<std::string>();
     out.attrs = plain(fb::Kind::Dict).as<Dict>();
     return dict(node, want, out.parts);
@@ -114,19 +113,19 @@ class TreeDecoder {
     std::int64_t number = 0;
     const auto [end, error] = std::from_chars(name.begin(), name.end(), number);
     if (kind != fb::KeyKind::Int || error != std::errc() || end != name.end())
-      description_.damaged("a key is malformed");
+      tables_.damaged("a key is malformed");
     return number;
   }
 
   std::string utf8(std::string_view bytes) const {
     std::string text(bytes);
-    if (!is_utf8(text)) description_.damaged("a string is not UTF-8");
+    if (!is_utf8(text)) tables_.damaged("a string is not UTF-8");
     return text;
   }
 
   Value leaf(const fb::Node& node, Want want) const {
     const std::uint64_t payload = node.payload();
-    const auto bytes = [&] { return description_.text_at(payload & UINT32_MAX, payload >> 32); };
+    const auto bytes = [&] { return tables_.text_at(payload & UINT32_MAX, payload >> 32); };
     switch (node.kind()) {
       case fb::Kind::Bool: return payload != 0;
       case fb::Kind::Int: return static_cast<std::int64_t>(payload);
@@ -135,24 +134,24 @@ class TreeDecoder {
       case fb::Kind::Str: return utf8(bytes());
       case fb::Kind::Bytes: return Bytes(std::string(bytes()));
       case fb::Kind::Scalar: return scalar(bytes());
-      case fb::Kind::DType: return DTypeValue{description_.dtype(payload & 255), (payload & 256) != 0};
+      case fb::Kind::DType: return DTypeValue{tables_.dtype(payload & 255), (payload & 256) != 0};
       case fb::Kind::Tensor:
-        if (want == Want::plain) description_.damaged("a tensor lies among plain values");
-        description_.entry(payload);
+        if (want == Want::plain) tables_.damaged("a tensor lies among plain values");
+        tables_.entry(payload);
         return make_leaf_(static_cast<std::uint32_t>(payload));
       default: return {};
     }
   }
 
   Scalar scalar(std::string_view bytes) const {
-    if (bytes.empty()) description_.damaged("a scalar is malformed");
-    Scalar value{description_.dtype(static_cast<unsigned char>(bytes[0]))};
-    if (bytes.size() != 1 + info(value.dtype).size()) description_.damaged("a scalar is malformed");
+    if (bytes.empty()) tables_.damaged("a scalar is malformed");
+    Scalar value{tables_.dtype(static_cast<unsigned char>(bytes[0]))};
+    if (bytes.size() != 1 + info(value.dtype).size()) tables_.damaged("a scalar is malformed");
     std::memcpy(value.bytes.data(), bytes.data() + 1, bytes.size() - 1);
     return value;
   }
 
-  const Description& description_;
+  const TreeTables& tables_;
   std::span<const fb::Node> nodes_;
   const Globs& select_;
   const LeafMaker& make_leaf_;
@@ -162,34 +161,32 @@ class TreeDecoder {
 
 }  // namespace
 
-Value decode_tree(const Description& description, const Globs& select, const LeafMaker& make_leaf) {
-  std::optional<Value> tree = TreeDecoder(description, description.tree, select, make_leaf).run();
+Value decode_tree(const TreeTables& tables, const Globs& select, const LeafMaker& make_leaf) {
+  std::optional<Value> tree = TreeDecoder(tables, tables.tree, select, make_leaf).run();
   if (!tree) {
-    const std::vector<std::string> names = description.names();
+    const std::vector<std::string> names = tables.names();
     const std::string anywhere = cat("*", select.front(), "*");
     const bool partial =
         std::ranges::any_of(names, [&](const auto& name) { return matches_any({anywhere}, name); });
-    throw NotFoundError(cat("nothing in ", description.subject(), " matches ", quote_some(select),
+    throw NotFoundError(cat("nothing in ", tables.subject(), " matches ", quote_some(select),
                             partial ? cat("; to match part of a name, write ", quote(anywhere))
                                     : cat("; its tensors are ", quote_some(names))));
   }
   return std::move(*tree);
 }
 
-Dict decode_metadata(const Description& description) {
-  const LeafMaker refuse = [&](std::uint32_t) -> Value {
-    description.damaged("the metadata holds a tensor");
-  };
-  Value metadata = TreeDecoder(description, description.metadata, {}, refuse).run().value_or(Value());
-  if (metadata.get_if<Dict>() == nullptr) description.damaged("the metadata is not a dict");
+Dict decode_metadata(const TreeTables& tables) {
+  const LeafMaker refuse = [&](std::uint32_t) -> Value { tables.damaged("the metadata holds a tensor"); };
+  Value metadata = TreeDecoder(tables, tables.metadata, {}, refuse).run().value_or(Value());
+  if (metadata.get_if<Dict>() == nullptr) tables.damaged("the metadata is not a dict");
   return std::move(metadata.as<Dict>());
 }
 
-std::vector<std::uint32_t> select_entries(const Description& description, const Globs& select) {
-  std::vector<std::uint32_t> entries(select.empty() ? description.entries.size() : 0);
+std::vector<std::uint32_t> select_entries(const TreeTables& tables, const Globs& select) {
+  std::vector<std::uint32_t> entries(select.empty() ? tables.entries.size() : 0);
   std::iota(entries.begin(), entries.end(), 0);
   if (select.empty()) return entries;
-  decode_tree(description, select, [&](std::uint32_t entry) {
+  decode_tree(tables, select, [&](std::uint32_t entry) {
     entries.push_back(entry);
     return Value();
   });

@@ -3,7 +3,7 @@
 #include <functional>
 #include <optional>
 
-#include "model/description.hpp"
+#include "model/tree_tables.hpp"
 #include "mstore/model.hpp"
 
 namespace mstore {
@@ -12,11 +12,11 @@ namespace mstore {
 using LeafMaker = std::function<Value(std::uint32_t entry)>;
 
 /// The tree, pruned as `Model::tree` says. `make_leaf` is called for the selected tensors only, in order.
-Value decode_tree(const Description& description, const Globs& select, const LeafMaker& make_leaf);
+Value decode_tree(const TreeTables& tables, const Globs& select, const LeafMaker& make_leaf);
 
-Dict decode_metadata(const Description& description);
+Dict decode_metadata(const TreeTables& tables);
 
 /// The entries that `decode_tree` would ask for.
-std::vector<std::uint32_t> select_entries(const Description& description, const Globs& select);
+std::vector<std::uint32_t> select_entries(const TreeTables& tables, const Globs& select);
 
 }  // namespace mstore

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "model/description.hpp"
+#include "model/tree_tables.hpp"
 #include "mstore/value.hpp"
 
 namespace mstore {
