@@ -22,7 +22,8 @@ endforeach
 # A library for each folder, so that a unity build joins only files that belong together.
 parts = []
 foreach folder : [
-  'base', 'os', 'model', 'transform', 'graph', 'arena', 'store', 'shipment', 'formats', 'formats/mxnet', 'formats/bigdl', 'api',
+  'base', 'os', 'tensor', 'tree', 'model', 'transform', 'graph', 'arena', 'store', 'shipment',
+  'formats', 'formats/mxnet', 'formats/bigdl', 'api',
 ]
   subdir(folder)
   if sources.length() > 0

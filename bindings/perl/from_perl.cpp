@@ -5,8 +5,8 @@
 #include "base/text.hpp"
 #include "host.hpp"
 #include "marks.hpp"
-#include "model/names.hpp"
 #include "ndarray.h"
+#include "tree/names.hpp"
 #include "tree_walk.hpp"
 
 #include "scalar.hpp"

@@ -4,9 +4,9 @@
 #include "base/text.hpp"
 #include "host.hpp"
 #include "marks.hpp"
-#include "model/names.hpp"
 #include "ndarray.h"
 #include "packed_tensor.hpp"
+#include "tree/names.hpp"
 
 #include "scalar.hpp"
 

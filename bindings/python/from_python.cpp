@@ -5,9 +5,9 @@
 
 #include "base/text.hpp"
 #include "host.hpp"
-#include "model/converted_view.hpp"
-#include "model/layout.hpp"
 #include "numpy.hpp"
+#include "tensor/converted_view.hpp"
+#include "tensor/layout.hpp"
 #include "tree_walk.hpp"
 
 namespace mstore::host {

@@ -4,9 +4,9 @@
 #include <vector>
 
 #include "base/text.hpp"
-#include "model/names.hpp"
 #include "mstore/mstore.hpp"
 #include "packed_graph.hpp"
+#include "tree/names.hpp"
 
 namespace mstore::facade {
 

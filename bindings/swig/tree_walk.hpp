@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "base/text.hpp"
-#include "model/names.hpp"
 #include "mstore/limits.hpp"
+#include "tree/names.hpp"
 
 namespace mstore::facade {
 

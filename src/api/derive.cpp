@@ -6,12 +6,12 @@
 #include "arena/mapped_source.hpp"
 #include "base/text.hpp"
 #include "model/arrangement.hpp"
-#include "model/names.hpp"
-#include "model/tree_decoder.hpp"
-#include "model/tree_edit.hpp"
 #include "mstore/store.hpp"
 #include "store/snapshot.hpp"
 #include "store/transaction.hpp"
+#include "tree/decoder.hpp"
+#include "tree/edit.hpp"
+#include "tree/names.hpp"
 
 namespace mstore {
 namespace {

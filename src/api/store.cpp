@@ -7,13 +7,13 @@
 #include "api/sources.hpp"
 #include "arena/mapped_source.hpp"
 #include "base/text.hpp"
-#include "model/tree_decoder.hpp"
 #include "mstore/files.hpp"
 #include "store/gc.hpp"
 #include "store/snapshot.hpp"
 #include "store/transaction.hpp"
 #include "store/usage.hpp"
 #include "store/verify.hpp"
+#include "tree/decoder.hpp"
 
 namespace mstore {
 namespace {

@@ -6,8 +6,8 @@
 #include "base/arithmetic.hpp"
 #include "base/parallel.hpp"
 #include "base/text.hpp"
-#include "model/memory.hpp"
 #include "os/file_system.hpp"
+#include "tensor/memory.hpp"
 
 namespace mstore {
 namespace {

@@ -1,7 +1,7 @@
 #include "formats/folder_layout.hpp"
 
 #include "base/text.hpp"
-#include "model/names.hpp"
+#include "tree/names.hpp"
 
 namespace mstore {
 

@@ -9,9 +9,9 @@
 #include "formats/zip.hpp"
 #include "formats/zip_crc.hpp"
 #include "model/description_builder.hpp"
-#include "model/footprint.hpp"
 #include "model/model_id.hpp"
 #include "os/gathered_reads.hpp"
+#include "tensor/footprint.hpp"
 
 namespace mstore {
 namespace {

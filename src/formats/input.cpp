@@ -2,8 +2,8 @@
 
 #include "base/arithmetic.hpp"
 #include "base/text.hpp"
-#include "model/converted_view.hpp"
-#include "model/names.hpp"
+#include "tensor/converted_view.hpp"
+#include "tree/names.hpp"
 
 namespace mstore {
 namespace {

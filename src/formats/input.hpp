@@ -8,9 +8,9 @@
 #include <string_view>
 #include <vector>
 
-#include "model/numbers.hpp"
 #include "mstore/model.hpp"
 #include "os/mapping.hpp"
+#include "tensor/numbers.hpp"
 
 namespace mstore {
 

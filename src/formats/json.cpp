@@ -6,10 +6,10 @@
 #include <unordered_set>
 
 #include "base/text.hpp"
-#include "model/layout.hpp"
-#include "model/names.hpp"
-#include "model/numbers.hpp"
 #include "mstore/limits.hpp"
+#include "tensor/layout.hpp"
+#include "tensor/numbers.hpp"
+#include "tree/names.hpp"
 
 namespace mstore {
 namespace {

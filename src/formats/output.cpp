@@ -7,8 +7,8 @@
 #include "base/text.hpp"
 #include "formats/folder_layout.hpp"
 #include "formats/json.hpp"
-#include "model/names.hpp"
 #include "os/file_system.hpp"
+#include "tree/names.hpp"
 
 namespace mstore {
 namespace {

@@ -6,8 +6,8 @@
 #include "base/arithmetic.hpp"
 #include "base/text.hpp"
 #include "formats/json.hpp"
-#include "model/layout.hpp"
-#include "model/names.hpp"
+#include "tensor/layout.hpp"
+#include "tree/names.hpp"
 
 namespace mstore::safetensors {
 namespace {

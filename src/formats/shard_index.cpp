@@ -9,7 +9,7 @@
 #include "base/text.hpp"
 #include "formats/json.hpp"
 #include "formats/registry.hpp"
-#include "model/names.hpp"
+#include "tree/names.hpp"
 
 namespace mstore {
 namespace {

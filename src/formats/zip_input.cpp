@@ -3,7 +3,7 @@
 #include <zlib.h>
 
 #include "formats/refusal.hpp"
-#include "model/memory.hpp"
+#include "tensor/memory.hpp"
 
 namespace mstore::zip {
 namespace {

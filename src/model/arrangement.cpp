@@ -6,7 +6,7 @@
 #include <unordered_map>
 
 #include "model/grouping.hpp"
-#include "model/layout.hpp"
+#include "tensor/layout.hpp"
 
 namespace mstore {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "base/text.hpp"
-#include "model/names.hpp"
 #include "mstore/limits.hpp"
+#include "tree/names.hpp"
 
 namespace mstore {
 

@@ -11,9 +11,9 @@
 #include "base/arithmetic.hpp"
 #include "base/digest.hpp"
 #include "model/graph_tables.hpp"
-#include "model/layout.hpp"
-#include "model/tree_tables.hpp"
 #include "mstore/reports.hpp"
+#include "tensor/layout.hpp"
+#include "tree/tables.hpp"
 
 namespace mstore {
 

@@ -4,8 +4,8 @@
 
 #include "base/text.hpp"
 #include "model/arrangement.hpp"
-#include "model/names.hpp"
 #include "mstore/limits.hpp"
+#include "tree/names.hpp"
 
 namespace mstore {
 

@@ -6,8 +6,8 @@
 
 #include "model/description.hpp"
 #include "model/storage_data.hpp"
-#include "model/tree_encoder.hpp"
 #include "mstore/model.hpp"
+#include "tree/encoder.hpp"
 
 namespace mstore {
 

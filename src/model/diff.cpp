@@ -2,11 +2,11 @@
 #include <unordered_map>
 
 #include "base/text.hpp"
-#include "model/names.hpp"
-#include "model/numbers.hpp"
 #include "model/source.hpp"
-#include "model/statistics.hpp"
-#include "model/tree_decoder.hpp"
+#include "tensor/numbers.hpp"
+#include "tensor/statistics.hpp"
+#include "tree/decoder.hpp"
+#include "tree/names.hpp"
 
 namespace mstore {
 namespace {

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "model/footprint.hpp"
+#include "tensor/footprint.hpp"
 
 namespace mstore {
 

@@ -6,8 +6,8 @@
 #include "base/text.hpp"
 #include "model/model_id.hpp"
 #include "model/source.hpp"
-#include "model/statistics.hpp"
-#include "model/tree_decoder.hpp"
+#include "tensor/statistics.hpp"
+#include "tree/decoder.hpp"
 
 namespace mstore {
 namespace {

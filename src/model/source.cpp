@@ -5,7 +5,7 @@
 
 #include "base/parallel.hpp"
 #include "base/report.hpp"
-#include "model/memory.hpp"
+#include "tensor/memory.hpp"
 
 namespace mstore {
 namespace {

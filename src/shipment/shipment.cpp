@@ -7,10 +7,10 @@
 #include "base/report.hpp"
 #include "base/text.hpp"
 #include "model/description_builder.hpp"
-#include "model/memory.hpp"
 #include "model/model_id.hpp"
 #include "model/source.hpp"
 #include "shipment/wire_manifest.hpp"
+#include "tensor/memory.hpp"
 
 namespace mstore {
 namespace {

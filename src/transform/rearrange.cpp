@@ -5,11 +5,11 @@
 #include "base/report.hpp"
 #include "base/text.hpp"
 #include "model/arrangement.hpp"
-#include "model/memory.hpp"
-#include "model/names.hpp"
 #include "mstore/limits.hpp"
 #include "mstore/transform.hpp"
 #include "os/mapping.hpp"
+#include "tensor/memory.hpp"
+#include "tree/names.hpp"
 
 namespace mstore {
 namespace {

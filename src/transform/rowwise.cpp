@@ -10,10 +10,10 @@
 #include "base/report.hpp"
 #include "base/text.hpp"
 #include "model/arrangement.hpp"
-#include "model/layout.hpp"
-#include "model/memory.hpp"
-#include "model/names.hpp"
-#include "model/numbers.hpp"
+#include "tensor/layout.hpp"
+#include "tensor/memory.hpp"
+#include "tensor/numbers.hpp"
+#include "tree/names.hpp"
 
 namespace mstore {
 namespace {

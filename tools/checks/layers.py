@@ -5,17 +5,20 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+MODEL = {"base", "tensor", "tree", "model"}
 MAY_USE = {
     "base": set(),
     "os": {"base"},
-    "model": {"base"},
-    "transform": {"base", "os", "model"},
-    "graph": {"base", "model"},
-    "arena": {"base", "os", "model"},
-    "store": {"base", "os", "model", "arena"},
-    "shipment": {"base", "os", "model", "arena", "store"},
-    "formats": {"base", "os", "model", "graph", "transform"},
-    "api": {"base", "os", "model", "graph", "transform", "arena", "store", "formats"},
+    "tensor": {"base"},
+    "tree": {"base", "tensor"},
+    "model": MODEL,
+    "transform": MODEL | {"os"},
+    "graph": MODEL,
+    "arena": MODEL | {"os"},
+    "store": MODEL | {"os", "arena"},
+    "shipment": MODEL | {"os", "arena", "store"},
+    "formats": MODEL | {"os", "graph", "transform"},
+    "api": MODEL | {"os", "graph", "transform", "arena", "store", "formats"},
 }
 
 

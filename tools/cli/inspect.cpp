@@ -9,11 +9,11 @@
 #include "commands.hpp"
 #include "folding.hpp"
 #include "formats/json.hpp"
-#include "model/layout.hpp"
-#include "model/names.hpp"
 #include "store/usage.hpp"
 #include "targets.hpp"
+#include "tensor/layout.hpp"
 #include "terminal.hpp"
+#include "tree/names.hpp"
 
 namespace mstore::cli {
 namespace {

@@ -5,9 +5,9 @@
 
 #include "base/arithmetic.hpp"
 #include "base/text.hpp"
-#include "model/layout.hpp"
 #include "mstore/limits.hpp"
 #include "mstore/transform.hpp"
+#include "tensor/layout.hpp"
 
 namespace mstore::bigdl {
 namespace {

@@ -8,8 +8,8 @@
 
 #include "base/report.hpp"
 #include "base/text.hpp"
-#include "model/memory.hpp"
-#include "model/numbers.hpp"
+#include "tensor/memory.hpp"
+#include "tensor/numbers.hpp"
 
 namespace mstore::bigdl {
 namespace {

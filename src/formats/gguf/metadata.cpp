@@ -6,8 +6,8 @@
 #include <cmath>
 #include <unordered_set>
 
-#include "model/names.hpp"
-#include "model/numbers.hpp"
+#include "tensor/numbers.hpp"
+#include "tree/names.hpp"
 
 namespace mstore::gguf {
 namespace {

@@ -3,9 +3,9 @@
 #include "formats/gguf/gguf.hpp"
 #include "formats/gguf/metadata.hpp"
 #include "formats/gguf/tensor_types.hpp"
-#include "model/layout.hpp"
-#include "model/names.hpp"
 #include "mstore/limits.hpp"
+#include "tensor/layout.hpp"
+#include "tree/names.hpp"
 
 namespace mstore::gguf {
 namespace {

@@ -9,7 +9,7 @@
 #include "formats/gguf/tensor_types.hpp"
 #include "formats/json.hpp"
 #include "formats/output.hpp"
-#include "model/names.hpp"
+#include "tree/names.hpp"
 
 namespace mstore::gguf {
 namespace {

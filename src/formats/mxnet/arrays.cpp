@@ -6,7 +6,7 @@
 #include "base/text.hpp"
 #include "formats/json.hpp"
 #include "formats/mxnet/sparse.hpp"
-#include "model/names.hpp"
+#include "tree/names.hpp"
 
 namespace mstore::mxnet {
 namespace {

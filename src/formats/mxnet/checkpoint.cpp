@@ -10,8 +10,8 @@
 #include "graph/operator_table.hpp"
 #include "graph/roles.hpp"
 #include "graph/upgrade.hpp"
-#include "model/names.hpp"
 #include "model/source.hpp"
+#include "tree/names.hpp"
 
 namespace mstore::mxnet {
 namespace {

@@ -6,8 +6,8 @@
 #include "base/text.hpp"
 #include "formats/mxnet/params.hpp"
 #include "formats/mxnet/sparse.hpp"
-#include "model/layout.hpp"
 #include "mstore/limits.hpp"
+#include "tensor/layout.hpp"
 
 namespace mstore::mxnet {
 namespace {

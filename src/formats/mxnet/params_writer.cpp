@@ -4,7 +4,7 @@
 #include "base/text.hpp"
 #include "formats/mxnet/params.hpp"
 #include "formats/mxnet/sparse.hpp"
-#include "model/names.hpp"
+#include "tree/names.hpp"
 
 namespace mstore::mxnet {
 namespace {

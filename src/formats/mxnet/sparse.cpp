@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "base/text.hpp"
-#include "model/layout.hpp"
-#include "model/names.hpp"
+#include "tensor/layout.hpp"
+#include "tree/names.hpp"
 
 namespace mstore::mxnet {
 namespace {

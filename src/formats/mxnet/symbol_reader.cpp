@@ -7,7 +7,7 @@
 #include "formats/mxnet/symbol.hpp"
 #include "graph/operator_table.hpp"
 #include "graph/upgrade.hpp"
-#include "model/names.hpp"
+#include "tree/names.hpp"
 
 namespace mstore::mxnet {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "formats/byte_cursor.hpp"
 #include "formats/input.hpp"
-#include "model/layout.hpp"
+#include "tensor/layout.hpp"
 
 namespace mstore::npy {
 namespace {

@@ -5,8 +5,8 @@
 #include "formats/numpy/array_header.hpp"
 #include "formats/numpy/numpy.hpp"
 #include "formats/zip_input.hpp"
-#include "model/layout.hpp"
-#include "model/numbers.hpp"
+#include "tensor/layout.hpp"
+#include "tensor/numbers.hpp"
 
 namespace mstore::npy {
 

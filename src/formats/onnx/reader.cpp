@@ -7,8 +7,8 @@
 #include "formats/byte_cursor.hpp"
 #include "formats/onnx/onnx.hpp"
 #include "formats/onnx/tensor_proto.hpp"
-#include "model/names.hpp"
 #include "mstore/limits.hpp"
+#include "tree/names.hpp"
 
 namespace mstore::onnx {
 namespace {

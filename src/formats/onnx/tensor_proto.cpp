@@ -6,7 +6,7 @@
 
 #include "base/arithmetic.hpp"
 #include "formats/refusal.hpp"
-#include "model/layout.hpp"
+#include "tensor/layout.hpp"
 
 namespace mstore::onnx {
 namespace {

@@ -8,8 +8,8 @@
 #include "formats/onnx/onnx.hpp"
 #include "formats/onnx/tensor_proto.hpp"
 #include "formats/refusal.hpp"
-#include "model/layout.hpp"
-#include "model/names.hpp"
+#include "tensor/layout.hpp"
+#include "tree/names.hpp"
 
 namespace mstore::onnx {
 namespace {

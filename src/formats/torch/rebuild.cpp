@@ -9,8 +9,8 @@
 #include "base/report.hpp"
 #include "formats/numpy/array_header.hpp"
 #include "formats/torch/arguments.hpp"
-#include "model/names.hpp"
 #include "mstore/limits.hpp"
+#include "tree/names.hpp"
 
 namespace mstore::torch {
 namespace {

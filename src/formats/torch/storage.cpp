@@ -4,8 +4,8 @@
 
 #include "formats/input.hpp"
 #include "formats/torch/arguments.hpp"
-#include "model/layout.hpp"
 #include "mstore/limits.hpp"
+#include "tensor/layout.hpp"
 
 namespace mstore::torch {
 namespace {

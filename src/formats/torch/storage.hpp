@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "formats/torch/pickle.hpp"
-#include "model/numbers.hpp"
+#include "tensor/numbers.hpp"
 
 namespace mstore::torch {
 

@@ -5,10 +5,10 @@
 
 #include "base/arithmetic.hpp"
 #include "base/text.hpp"
-#include "model/layout.hpp"
-#include "model/memory.hpp"
-#include "model/numbers.hpp"
 #include "mstore/limits.hpp"
+#include "tensor/layout.hpp"
+#include "tensor/memory.hpp"
+#include "tensor/numbers.hpp"
 
 namespace mstore {
 namespace {

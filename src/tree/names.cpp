@@ -1,4 +1,4 @@
-#include "model/names.hpp"
+#include "tree/names.hpp"
 
 #include "base/text.hpp"
 

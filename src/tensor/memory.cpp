@@ -1,4 +1,4 @@
-#include "model/memory.hpp"
+#include "tensor/memory.hpp"
 
 #include <sys/mman.h>
 

@@ -3,8 +3,8 @@
 #include <functional>
 #include <optional>
 
-#include "model/tree_tables.hpp"
 #include "mstore/model.hpp"
+#include "tree/tables.hpp"
 
 namespace mstore {
 

@@ -1,4 +1,4 @@
-#include "model/footprint.hpp"
+#include "tensor/footprint.hpp"
 
 #include <cstdlib>
 

@@ -1,4 +1,4 @@
-#include "model/layout.hpp"
+#include "tensor/layout.hpp"
 
 #include <algorithm>
 #include <cstring>

@@ -1,4 +1,4 @@
-#include "model/tree_decoder.hpp"
+#include "tree/decoder.hpp"
 
 #include <bit>
 #include <charconv>

@@ -1,4 +1,4 @@
-#include "model/numbers.hpp"
+#include "tensor/numbers.hpp"
 
 #include <algorithm>
 #include <cmath>

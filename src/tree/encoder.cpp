@@ -1,4 +1,4 @@
-#include "model/tree_encoder.hpp"
+#include "tree/encoder.hpp"
 
 #include <bit>
 #include <memory_resource>
@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "base/text.hpp"
-#include "model/names.hpp"
 #include "mstore/limits.hpp"
+#include "tree/names.hpp"
 
 namespace mstore {
 

@@ -1,4 +1,4 @@
-#include "model/tree_tables.hpp"
+#include "tree/tables.hpp"
 
 #include <algorithm>
 

@@ -1,9 +1,9 @@
-#include "model/tree_edit.hpp"
+#include "tree/edit.hpp"
 
 #include <unordered_map>
 
 #include "base/text.hpp"
-#include "model/names.hpp"
+#include "tree/names.hpp"
 
 namespace mstore {
 namespace {

@@ -4,7 +4,7 @@
 #include <bit>
 
 #include "base/text.hpp"
-#include "model/names.hpp"
+#include "tree/names.hpp"
 
 namespace mstore {
 namespace {

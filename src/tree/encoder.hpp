@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "model/tree_tables.hpp"
 #include "mstore/value.hpp"
+#include "tree/tables.hpp"
 
 namespace mstore {
 

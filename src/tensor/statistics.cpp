@@ -1,4 +1,4 @@
-#include "model/statistics.hpp"
+#include "tensor/statistics.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -6,7 +6,7 @@
 #include <limits>
 
 #include "base/report.hpp"
-#include "model/numbers.hpp"
+#include "tensor/numbers.hpp"
 
 namespace mstore {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "model/numbers.hpp"
+#include "tensor/numbers.hpp"
 
 namespace mstore {
 

@@ -1,7 +1,7 @@
-#include "model/converted_view.hpp"
+#include "tensor/converted_view.hpp"
 
 #include "base/text.hpp"
-#include "model/layout.hpp"
+#include "tensor/layout.hpp"
 
 namespace mstore {
 namespace {

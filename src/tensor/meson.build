@@ -1,0 +1,10 @@
+sources = files(
+  'converted_view.cpp',
+  'dtype.cpp',
+  'footprint.cpp',
+  'layout.cpp',
+  'memory.cpp',
+  'numbers.cpp',
+  'statistics.cpp',
+  'tensor.cpp',
+)

@@ -1,0 +1,8 @@
+sources = files(
+  'decoder.cpp',
+  'edit.cpp',
+  'encoder.cpp',
+  'names.cpp',
+  'tables.cpp',
+  'value.cpp',
+)
