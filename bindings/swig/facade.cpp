@@ -2,7 +2,7 @@
 
 #include "api/plain.hpp"
 #include "api/sources.hpp"
-#include "formats/safetensors.hpp"
+#include "formats/safetensors/safetensors.hpp"
 #include "options.hpp"
 #include "os/file.hpp"
 

@@ -6,9 +6,9 @@
 #include "arena/model_file.hpp"
 #include "base/report.hpp"
 #include "base/text.hpp"
-#include "formats/folder.hpp"
+#include "formats/folder/folder.hpp"
 #include "formats/registry.hpp"
-#include "formats/safetensors.hpp"
+#include "formats/safetensors/safetensors.hpp"
 
 namespace mstore {
 namespace {

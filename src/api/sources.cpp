@@ -3,11 +3,11 @@
 #include "arena/container.hpp"
 #include "arena/model_file.hpp"
 #include "base/text.hpp"
-#include "formats/folder.hpp"
+#include "formats/folder/folder.hpp"
 #include "formats/foreign_source.hpp"
 #include "formats/mxnet/checkpoint.hpp"
 #include "formats/registry.hpp"
-#include "formats/zip_crc.hpp"
+#include "formats/zip/crc.hpp"
 
 namespace mstore {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "formats/input.hpp"
+#include "formats/io/input.hpp"
 #include "model/source.hpp"
 
 namespace mstore {

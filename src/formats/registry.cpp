@@ -4,14 +4,14 @@
 
 #include "base/text.hpp"
 #include "formats/bigdl/format.hpp"
+#include "formats/folder/shard_index.hpp"
 #include "formats/gguf/gguf.hpp"
 #include "formats/impostors.hpp"
+#include "formats/io/refusal.hpp"
 #include "formats/mxnet/format.hpp"
 #include "formats/numpy/numpy.hpp"
 #include "formats/onnx/onnx.hpp"
-#include "formats/refusal.hpp"
-#include "formats/safetensors.hpp"
-#include "formats/shard_index.hpp"
+#include "formats/safetensors/safetensors.hpp"
 #include "formats/torch/torch.hpp"
 
 namespace mstore {

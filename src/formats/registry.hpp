@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "formats/input.hpp"
+#include "formats/io/input.hpp"
 
 namespace mstore {
 

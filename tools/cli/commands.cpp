@@ -6,7 +6,7 @@
 #include "api/quantize.hpp"
 #include "api/sources.hpp"
 #include "base/text.hpp"
-#include "formats/input.hpp"
+#include "formats/io/input.hpp"
 #include "formats/mxnet/checkpoint.hpp"
 #include "mstore/files.hpp"
 #include "targets.hpp"

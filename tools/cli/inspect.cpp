@@ -8,7 +8,7 @@
 #include "base/text.hpp"
 #include "commands.hpp"
 #include "folding.hpp"
-#include "formats/json.hpp"
+#include "formats/io/json.hpp"
 #include "store/usage.hpp"
 #include "targets.hpp"
 #include "tensor/layout.hpp"

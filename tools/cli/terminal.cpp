@@ -11,7 +11,7 @@
 #include <ctime>
 
 #include "base/text.hpp"
-#include "formats/json.hpp"
+#include "formats/io/json.hpp"
 
 namespace mstore::cli {
 namespace {

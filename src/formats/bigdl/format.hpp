@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/input.hpp"
+#include "formats/io/input.hpp"
 
 /// What BigDL's `saveModule` writes, as one file or two.
 namespace mstore::bigdl {

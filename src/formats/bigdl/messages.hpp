@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "formats/input.hpp"
+#include "formats/io/input.hpp"
 
 // The parts of BigDL's protobuf messages that an import needs.
 namespace mstore::bigdl {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/input.hpp"
+#include "formats/io/input.hpp"
 
 /// llama.cpp's format. A block-quantised tensor is a composite whose one part holds its rows as bytes.
 namespace mstore::gguf {

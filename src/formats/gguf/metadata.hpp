@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "formats/byte_cursor.hpp"
+#include "formats/io/byte_cursor.hpp"
 #include "mstore/value.hpp"
 
 // GGUF's typed metadata as plain values. llama.cpp insists on each key's type, so the types travel beside

@@ -3,12 +3,12 @@
 #include <unordered_map>
 
 #include "base/report.hpp"
-#include "formats/folder_layout.hpp"
+#include "formats/folder/layout.hpp"
 #include "formats/gguf/gguf.hpp"
 #include "formats/gguf/metadata.hpp"
 #include "formats/gguf/tensor_types.hpp"
-#include "formats/json.hpp"
-#include "formats/output.hpp"
+#include "formats/io/json.hpp"
+#include "formats/io/output.hpp"
 #include "tree/names.hpp"
 
 namespace mstore::gguf {

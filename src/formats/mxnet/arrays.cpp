@@ -4,7 +4,7 @@
 #include <unordered_map>
 
 #include "base/text.hpp"
-#include "formats/json.hpp"
+#include "formats/io/json.hpp"
 #include "formats/mxnet/sparse.hpp"
 #include "tree/names.hpp"
 

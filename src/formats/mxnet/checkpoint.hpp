@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "formats/input.hpp"
+#include "formats/io/input.hpp"
 #include "mstore/mxnet.hpp"
 
 // A symbol file and a parameter file together.

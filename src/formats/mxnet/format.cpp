@@ -1,10 +1,10 @@
 #include "formats/mxnet/format.hpp"
 
 #include "base/text.hpp"
+#include "formats/folder/shard_index.hpp"
 #include "formats/mxnet/checkpoint.hpp"
 #include "formats/mxnet/params.hpp"
 #include "formats/mxnet/symbol.hpp"
-#include "formats/shard_index.hpp"
 
 namespace mstore::mxnet {
 namespace {

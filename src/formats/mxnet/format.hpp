@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/input.hpp"
+#include "formats/io/input.hpp"
 
 /// A list of arrays, or a symbol JSON.
 namespace mstore::mxnet {

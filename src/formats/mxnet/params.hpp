@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "formats/input.hpp"
-#include "formats/output.hpp"
+#include "formats/io/input.hpp"
+#include "formats/io/output.hpp"
 
 // The list of arrays that MXNet 1.x saves.
 namespace mstore::mxnet {

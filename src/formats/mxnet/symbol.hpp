@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "formats/input.hpp"
+#include "formats/io/input.hpp"
 #include "mstore/graph.hpp"
 
 // The symbol JSON.

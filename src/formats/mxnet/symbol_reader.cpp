@@ -2,8 +2,8 @@
 
 #include "base/report.hpp"
 #include "base/text.hpp"
-#include "formats/input.hpp"
-#include "formats/json.hpp"
+#include "formats/io/input.hpp"
+#include "formats/io/json.hpp"
 #include "formats/mxnet/symbol.hpp"
 #include "graph/operator_table.hpp"
 #include "graph/upgrade.hpp"

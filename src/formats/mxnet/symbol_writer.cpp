@@ -2,9 +2,9 @@
 
 #include "base/report.hpp"
 #include "base/text.hpp"
-#include "formats/json.hpp"
+#include "formats/io/json.hpp"
+#include "formats/io/output.hpp"
 #include "formats/mxnet/symbol.hpp"
-#include "formats/output.hpp"
 #include "graph/upgrade.hpp"
 
 namespace mstore::mxnet {

@@ -4,8 +4,8 @@
 #include <array>
 #include <charconv>
 
-#include "formats/byte_cursor.hpp"
-#include "formats/input.hpp"
+#include "formats/io/byte_cursor.hpp"
+#include "formats/io/input.hpp"
 #include "tensor/layout.hpp"
 
 namespace mstore::npy {

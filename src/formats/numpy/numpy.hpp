@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/input.hpp"
+#include "formats/io/input.hpp"
 
 /// One array, which is the whole tree.
 namespace mstore::npy {

@@ -1,10 +1,10 @@
 #include <map>
 
 #include "base/report.hpp"
-#include "formats/byte_cursor.hpp"
+#include "formats/io/byte_cursor.hpp"
 #include "formats/numpy/array_header.hpp"
 #include "formats/numpy/numpy.hpp"
-#include "formats/zip_input.hpp"
+#include "formats/zip/input.hpp"
 #include "tensor/layout.hpp"
 #include "tensor/numbers.hpp"
 

@@ -1,11 +1,11 @@
 #include <zlib.h>
 
 #include "base/report.hpp"
-#include "formats/byte_cursor.hpp"
+#include "formats/io/byte_cursor.hpp"
+#include "formats/io/output.hpp"
 #include "formats/numpy/array_header.hpp"
 #include "formats/numpy/numpy.hpp"
-#include "formats/output.hpp"
-#include "formats/zip.hpp"
+#include "formats/zip/archive.hpp"
 
 namespace mstore {
 namespace {

@@ -7,7 +7,7 @@
 #include <protozero/varint.hpp>
 
 #include "base/arithmetic.hpp"
-#include "formats/refusal.hpp"
+#include "formats/io/refusal.hpp"
 
 namespace mstore::onnx {
 namespace {

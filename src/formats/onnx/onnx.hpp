@@ -2,8 +2,8 @@
 
 #include <span>
 
-#include "formats/input.hpp"
-#include "formats/output.hpp"
+#include "formats/io/input.hpp"
+#include "formats/io/output.hpp"
 
 // An ONNX model is held as a flat dict of tensors and an attached skeleton: the ModelProto, with each of
 // those tensors marked as external data whose location is its name in the dict.

@@ -4,7 +4,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "formats/byte_cursor.hpp"
+#include "formats/io/byte_cursor.hpp"
 #include "formats/onnx/onnx.hpp"
 #include "formats/onnx/tensor_proto.hpp"
 #include "mstore/limits.hpp"

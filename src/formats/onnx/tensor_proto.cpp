@@ -5,7 +5,7 @@
 #include <protozero/varint.hpp>
 
 #include "base/arithmetic.hpp"
-#include "formats/refusal.hpp"
+#include "formats/io/refusal.hpp"
 #include "tensor/layout.hpp"
 
 namespace mstore::onnx {

@@ -5,9 +5,9 @@
 
 #include "base/arithmetic.hpp"
 #include "base/report.hpp"
+#include "formats/io/refusal.hpp"
 #include "formats/onnx/onnx.hpp"
 #include "formats/onnx/tensor_proto.hpp"
-#include "formats/refusal.hpp"
 #include "tensor/layout.hpp"
 #include "tree/names.hpp"
 

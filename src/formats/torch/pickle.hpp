@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "formats/byte_cursor.hpp"
+#include "formats/io/byte_cursor.hpp"
 
 // A pickle as inert data: a call is recorded, never made.
 namespace mstore::torch {

@@ -5,7 +5,7 @@
 #include "formats/torch/arguments.hpp"
 #include "formats/torch/rebuild.hpp"
 #include "formats/torch/torch.hpp"
-#include "formats/zip_input.hpp"
+#include "formats/zip/input.hpp"
 
 namespace mstore::torch {
 namespace {

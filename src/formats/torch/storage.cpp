@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "formats/input.hpp"
+#include "formats/io/input.hpp"
 #include "formats/torch/arguments.hpp"
 #include "mstore/limits.hpp"
 #include "tensor/layout.hpp"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/input.hpp"
+#include "formats/io/input.hpp"
 
 /// What `torch.save` writes: a zip since PyTorch 1.6, and a run of pickles before.
 namespace mstore::torch {

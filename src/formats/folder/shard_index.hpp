@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "formats/input.hpp"
+#include "formats/io/input.hpp"
 
 // A JSON file whose "weight_map" gives the shard that holds each tensor.
 namespace mstore {

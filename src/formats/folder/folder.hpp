@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/input.hpp"
+#include "formats/io/input.hpp"
 
 // A model as a folder of weights and other files, such as a Hugging Face snapshot.
 namespace mstore {

@@ -2,8 +2,8 @@
 
 #include <span>
 
-#include "formats/input.hpp"
-#include "formats/output.hpp"
+#include "formats/io/input.hpp"
+#include "formats/io/output.hpp"
 
 namespace mstore::safetensors {
 

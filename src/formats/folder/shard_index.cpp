@@ -1,4 +1,4 @@
-#include "formats/shard_index.hpp"
+#include "formats/folder/shard_index.hpp"
 
 #include <filesystem>
 #include <map>
@@ -7,7 +7,7 @@
 
 #include "base/report.hpp"
 #include "base/text.hpp"
-#include "formats/json.hpp"
+#include "formats/io/json.hpp"
 #include "formats/registry.hpp"
 #include "tree/names.hpp"
 

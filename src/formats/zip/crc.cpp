@@ -1,4 +1,4 @@
-#include "formats/zip_crc.hpp"
+#include "formats/zip/crc.hpp"
 
 #include <zlib.h>
 

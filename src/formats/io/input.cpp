@@ -1,4 +1,4 @@
-#include "formats/input.hpp"
+#include "formats/io/input.hpp"
 
 #include "base/arithmetic.hpp"
 #include "base/text.hpp"

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "base/arithmetic.hpp"
-#include "formats/refusal.hpp"
+#include "formats/io/refusal.hpp"
 #include "mstore/tensor.hpp"
 
 namespace mstore {

@@ -1,4 +1,4 @@
-#include "formats/json.hpp"
+#include "formats/io/json.hpp"
 
 #include <boost/multiprecision/cpp_int.hpp>
 #include <cmath>

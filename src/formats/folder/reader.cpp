@@ -3,12 +3,12 @@
 
 #include "base/report.hpp"
 #include "base/text.hpp"
-#include "formats/folder.hpp"
-#include "formats/folder_layout.hpp"
+#include "formats/folder/folder.hpp"
+#include "formats/folder/layout.hpp"
+#include "formats/folder/shard_index.hpp"
+#include "formats/folder/weight_files.hpp"
 #include "formats/mxnet/checkpoint.hpp"
 #include "formats/registry.hpp"
-#include "formats/shard_index.hpp"
-#include "formats/weight_files.hpp"
 
 namespace mstore {
 namespace {

@@ -4,13 +4,13 @@
 #include <unordered_map>
 
 #include "base/text.hpp"
-#include "formats/folder.hpp"
-#include "formats/folder_layout.hpp"
+#include "formats/folder/folder.hpp"
+#include "formats/folder/layout.hpp"
+#include "formats/folder/shard_index.hpp"
+#include "formats/folder/weight_files.hpp"
 #include "formats/gguf/gguf.hpp"
 #include "formats/onnx/onnx.hpp"
-#include "formats/safetensors.hpp"
-#include "formats/shard_index.hpp"
-#include "formats/weight_files.hpp"
+#include "formats/safetensors/safetensors.hpp"
 #include "os/file_system.hpp"
 
 namespace mstore {

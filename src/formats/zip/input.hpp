@@ -1,7 +1,7 @@
 #pragma once
 
-#include "formats/input.hpp"
-#include "formats/zip.hpp"
+#include "formats/io/input.hpp"
+#include "formats/zip/archive.hpp"
 
 namespace mstore::zip {
 

@@ -4,7 +4,7 @@
 #include <span>
 #include <string>
 
-#include "formats/input.hpp"
+#include "formats/io/input.hpp"
 
 namespace mstore::zip {
 

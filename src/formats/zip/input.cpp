@@ -1,8 +1,8 @@
-#include "formats/zip_input.hpp"
+#include "formats/zip/input.hpp"
 
 #include <zlib.h>
 
-#include "formats/refusal.hpp"
+#include "formats/io/refusal.hpp"
 #include "tensor/memory.hpp"
 
 namespace mstore::zip {

@@ -1,11 +1,11 @@
-#include "formats/safetensors.hpp"
+#include "formats/safetensors/safetensors.hpp"
 
 #include <algorithm>
 #include <numeric>
 
 #include "base/arithmetic.hpp"
 #include "base/text.hpp"
-#include "formats/json.hpp"
+#include "formats/io/json.hpp"
 #include "tensor/layout.hpp"
 #include "tree/names.hpp"
 

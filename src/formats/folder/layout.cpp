@@ -1,4 +1,4 @@
-#include "formats/folder_layout.hpp"
+#include "formats/folder/layout.hpp"
 
 #include "base/text.hpp"
 #include "tree/names.hpp"

@@ -1,9 +1,9 @@
-#include "formats/weight_files.hpp"
+#include "formats/folder/weight_files.hpp"
 
 #include <algorithm>
 
 #include "base/text.hpp"
-#include "formats/folder_layout.hpp"
+#include "formats/folder/layout.hpp"
 #include "formats/impostors.hpp"
 #include "formats/registry.hpp"
 

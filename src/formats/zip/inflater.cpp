@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <mutex>
 
-#include "formats/refusal.hpp"
-#include "formats/zip.hpp"
+#include "formats/io/refusal.hpp"
+#include "formats/zip/archive.hpp"
 
 namespace mstore::zip {
 namespace {

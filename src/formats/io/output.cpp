@@ -1,12 +1,12 @@
-#include "formats/output.hpp"
+#include "formats/io/output.hpp"
 
 #include <algorithm>
 #include <unordered_set>
 
 #include "base/report.hpp"
 #include "base/text.hpp"
-#include "formats/folder_layout.hpp"
-#include "formats/json.hpp"
+#include "formats/folder/layout.hpp"
+#include "formats/io/json.hpp"
 #include "os/file_system.hpp"
 #include "tree/names.hpp"
 

@@ -1,9 +1,9 @@
-#include "formats/zip.hpp"
+#include "formats/zip/archive.hpp"
 
 #include <algorithm>
 #include <unordered_set>
 
-#include "formats/byte_cursor.hpp"
+#include "formats/io/byte_cursor.hpp"
 #include "mstore/limits.hpp"
 
 namespace mstore::zip {
