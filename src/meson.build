@@ -22,7 +22,7 @@ endforeach
 # A library for each folder, so that a unity build joins only files that belong together.
 parts = []
 foreach folder : [
-  'base', 'os', 'tensor', 'tree', 'model', 'transform', 'graph', 'arena', 'store', 'shipment',
+  'base', 'os', 'tensor', 'tree', 'model', 'transform', 'graph', 'arena', 'store', 'transfer',
   'formats', 'formats/mxnet', 'formats/bigdl', 'api',
 ]
   subdir(folder)

@@ -5,7 +5,7 @@
 
 #include "graph_facade.hpp"
 #include "object.hpp"
-#include "shipment/delivery.hpp"
+#include "transfer/delivery.hpp"
 
 // Python's side of the shared interface.
 namespace mstore::host {

@@ -2,7 +2,7 @@
 
 #include "api/plain.hpp"
 #include "options.hpp"
-#include "shipment/host_cache.hpp"
+#include "transfer/host_cache.hpp"
 
 namespace mstore::facade {
 

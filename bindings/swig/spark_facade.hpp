@@ -6,8 +6,8 @@
 %newobject open_cached;
 #else
 #include "facade.hpp"
-#include "shipment/delivery.hpp"
-#include "shipment/shipment.hpp"
+#include "transfer/delivery.hpp"
+#include "transfer/shipment.hpp"
 #endif
 
 namespace mstore {

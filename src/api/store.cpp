@@ -8,11 +8,11 @@
 #include "arena/mapped_source.hpp"
 #include "base/text.hpp"
 #include "mstore/files.hpp"
-#include "store/gc.hpp"
 #include "store/snapshot.hpp"
 #include "store/transaction.hpp"
-#include "store/usage.hpp"
-#include "store/verify.hpp"
+#include "store/upkeep/gc.hpp"
+#include "store/upkeep/usage.hpp"
+#include "store/upkeep/verify.hpp"
 #include "tree/decoder.hpp"
 
 namespace mstore {

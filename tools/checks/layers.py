@@ -16,9 +16,9 @@ MAY_USE = {
     "graph": MODEL,
     "arena": MODEL | {"os"},
     "store": MODEL | {"os", "arena"},
-    "shipment": MODEL | {"os", "arena", "store"},
+    "transfer": MODEL | {"os", "arena", "store"},
     "formats": MODEL | {"os", "graph", "transform"},
-    "api": MODEL | {"os", "graph", "transform", "arena", "store", "formats"},
+    "api": MODEL | {"os", "graph", "transform", "arena", "store", "transfer", "formats"},
 }
 
 

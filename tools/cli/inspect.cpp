@@ -9,7 +9,7 @@
 #include "commands.hpp"
 #include "folding.hpp"
 #include "formats/io/json.hpp"
-#include "store/usage.hpp"
+#include "store/upkeep/usage.hpp"
 #include "targets.hpp"
 #include "tensor/layout.hpp"
 #include "terminal.hpp"

@@ -5,8 +5,8 @@
 #include <numeric>
 
 #include "mstore/mstore.hpp"
-#include "shipment/delivery.hpp"
-#include "shipment/shipment.hpp"
+#include "transfer/delivery.hpp"
+#include "transfer/shipment.hpp"
 
 namespace mstore {
 namespace {

@@ -1,4 +1,4 @@
-#include "store/gc.hpp"
+#include "store/upkeep/gc.hpp"
 
 #include <algorithm>
 #include <cerrno>
@@ -8,7 +8,7 @@
 #include "os/file_system.hpp"
 #include "store/index.hpp"
 #include "store/locks.hpp"
-#include "store/relocation.hpp"
+#include "store/upkeep/relocation.hpp"
 
 namespace mstore {
 namespace {

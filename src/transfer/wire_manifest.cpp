@@ -1,4 +1,4 @@
-#include "shipment/wire_manifest.hpp"
+#include "transfer/wire_manifest.hpp"
 
 #include <sys/mman.h>
 

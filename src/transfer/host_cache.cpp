@@ -1,4 +1,4 @@
-#include "shipment/host_cache.hpp"
+#include "transfer/host_cache.hpp"
 
 #include <fcntl.h>
 #include <malloc.h>

@@ -1,4 +1,4 @@
-#include "store/relocation.hpp"
+#include "store/upkeep/relocation.hpp"
 
 #include <algorithm>
 #include <set>

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "shipment/delivery.hpp"
+#include "transfer/delivery.hpp"
 
 namespace mstore {
 

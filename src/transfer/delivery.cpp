@@ -1,12 +1,12 @@
-#include "shipment/delivery.hpp"
+#include "transfer/delivery.hpp"
 
 #include <cstring>
 #include <map>
 
 #include "base/parallel.hpp"
 #include "base/text.hpp"
-#include "shipment/wire_manifest.hpp"
 #include "store/transaction.hpp"
+#include "transfer/wire_manifest.hpp"
 
 namespace mstore {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <unordered_map>
 
-#include "store/census.hpp"
+#include "store/upkeep/census.hpp"
 
 namespace mstore {
 

@@ -1,4 +1,4 @@
-#include "shipment/shipment.hpp"
+#include "transfer/shipment.hpp"
 
 #include <map>
 #include <unordered_map>
@@ -9,8 +9,8 @@
 #include "model/description_builder.hpp"
 #include "model/model_id.hpp"
 #include "model/source.hpp"
-#include "shipment/wire_manifest.hpp"
 #include "tensor/memory.hpp"
+#include "transfer/wire_manifest.hpp"
 
 namespace mstore {
 namespace {

@@ -1,11 +1,11 @@
-#include "store/usage.hpp"
+#include "store/upkeep/usage.hpp"
 
 #include <algorithm>
 #include <set>
 #include <unordered_set>
 
-#include "store/census.hpp"
 #include "store/snapshot.hpp"
+#include "store/upkeep/census.hpp"
 
 namespace mstore {
 namespace {

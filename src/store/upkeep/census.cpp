@@ -1,4 +1,4 @@
-#include "store/census.hpp"
+#include "store/upkeep/census.hpp"
 
 #include <algorithm>
 #include <set>

@@ -1,4 +1,4 @@
-#include "store/verify.hpp"
+#include "store/upkeep/verify.hpp"
 
 #include <algorithm>
 #include <numeric>
