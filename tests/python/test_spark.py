@@ -262,9 +262,11 @@ def test_a_harmed_cache_is_filled_again(sc, cache, harm):
 
 def test_a_parcel_damaged_on_the_way_is_refused(sc, cache, monkeypatch):
     shared = ModelBroadcast(cache).broadcast(sc, {"w": weights(1)})
-    sound = mstore._spark.read
+    sound = mstore._spark.broadcast.read
     with monkeypatch.context() as patch:
-        patch.setattr(mstore._spark, "read", lambda b: got[::-1] if isinstance(got := sound(b), bytes) else got)
+        patch.setattr(
+            mstore._spark.broadcast, "read", lambda b: got[::-1] if isinstance(got := sound(b), bytes) else got
+        )
         with pytest.raises(mstore.CorruptError, match="on arrival"):
             shared.value()
     assert mstore.Store(cache).names() == []
@@ -319,7 +321,7 @@ def test_an_executor_killed_while_it_fills_the_cache(sc, cache, tmp_path):
     killed = tmp_path / "killed"
 
     def work():
-        sound, calls = mstore._spark.read, []
+        sound, calls = mstore._spark.broadcast.read, []
 
         def read_or_die(broadcast):
             calls.append(broadcast)
@@ -329,11 +331,11 @@ def test_an_executor_killed_while_it_fills_the_cache(sc, cache, tmp_path):
                 os._exit(1)
             return sound(broadcast)
 
-        mstore._spark.read = read_or_die
+        mstore._spark.broadcast.read = read_or_die
         try:
             return checksums(shared.value())
         finally:
-            mstore._spark.read = sound
+            mstore._spark.broadcast.read = sound
 
     assert in_tasks(sc, work) == [checksums(tree)] * 2
     assert killed.exists()

@@ -6,8 +6,9 @@ import torch
 
 import mstore
 import mstore.torch
-from mstore import _leaves, _torch_leaves
+from mstore import _leaves
 from mstore._native import native
+from mstore._torch import leaves as torch_leaves
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(beta state|prototype|deprecated|invariant checks)")
 DENSE = torch.tensor([[0.0, 1, 0, 0], [2, 0, 0, 3], [0, 0, 0, 0], [0, 0, 4, 0]])
@@ -141,9 +142,7 @@ def fetches(monkeypatch):
     def lower_or_fetch(value):
         if not isinstance(value, Remote):
             return lower(value)
-        kind, code, shape, read, *rest = _torch_leaves.lower_remote(
-            value.tensor, _leaves.dtype_code(value.tensor.dtype)
-        )
+        kind, code, shape, read, *rest = torch_leaves.lower_remote(value.tensor, _leaves.dtype_code(value.tensor.dtype))
         return kind, code, shape, lambda offset, length: lengths.append(length) or read(offset, length), *rest
 
     monkeypatch.setattr(_leaves, "lower", lower_or_fetch)

@@ -103,9 +103,9 @@ def lower(value: Any) -> tuple[Any, ...]:
         if isinstance(value, torch.dtype) and dtype_code(value) is not None:
             return "dtype", dtype_code(value), True
         if isinstance(value, torch.Tensor | torch.dtype | torch.qscheme):
-            from mstore import _torch_leaves
+            from mstore._torch import leaves as torch_leaves
 
-            return _torch_leaves.lower(value, dtype_code)
+            return torch_leaves.lower(value, dtype_code)
     kind = type(value)
     advice = "save its .state_dict()" if hasattr(value, "state_dict") else "convert it to tensors or plain values"
     raise TypeError(f"mstore never pickles, and does not hold a {kind.__module__}.{kind.__qualname__}; {advice}")
@@ -139,6 +139,6 @@ def composite_from(kind: str, parts: dict[str, Any], attrs: dict[str, Any], for_
     composite = Composite(kind, parts, attrs)
     if not (for_torch and kind.startswith("torch.")) or any(isinstance(part, np.ndarray) for part in parts.values()):
         return composite
-    from mstore import _torch_leaves
+    from mstore._torch import leaves as torch_leaves
 
-    return _torch_leaves.restore(composite)
+    return torch_leaves.restore(composite)

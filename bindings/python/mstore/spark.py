@@ -1,7 +1,7 @@
 """Models on Spark, with one copy of the weights on each host."""
 
 from mstore._publishing import publish as _publish
-from mstore._spark import ModelBroadcast
+from mstore._spark.broadcast import ModelBroadcast
 
 __all__ = ["ModelBroadcast"]
 

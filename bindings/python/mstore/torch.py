@@ -1,8 +1,8 @@
 """PyTorch: safetensors' functions over every format that mstore reads, and modules on mapped weights."""
 
-from mstore._attach import AttachReport, MismatchError, attach, state
 from mstore._publishing import publish as _publish
-from mstore._torch_files import load_file, load_model, safe_open, save_file, save_model
+from mstore._torch.attach import AttachReport, MismatchError, attach, state
+from mstore._torch.files import load_file, load_model, safe_open, save_file, save_model
 
 __all__ = [
     "AttachReport",

@@ -16,11 +16,11 @@ from typing import Any
 import torch
 import transformers
 
-from mstore._attach import MismatchError, attach, some, state, transient_buffers, view_of
 from mstore._errors import ArgumentError, FormatError, NotFoundError, UnsupportedError
 from mstore._model import Model
 from mstore._native import Strings
 from mstore._store import Expect, Store, require_store
+from mstore._torch.attach import MismatchError, attach, some, state, transient_buffers, view_of
 from mstore._version import Ref, Version
 
 _CONFIG = "config.json"

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from mstore import _files
-from mstore._attach import MismatchError, some
 from mstore._errors import ArgumentError
 from mstore._loader import Loader
 from mstore._native import Framework, Mode, PathLike, native
 from mstore._reports import TensorInfo
+from mstore._torch.attach import MismatchError, some
 
 _MODES: dict[str, Mode] = {"mmap": "private", "pread": "copy"}
 

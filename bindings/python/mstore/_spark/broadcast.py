@@ -13,7 +13,7 @@ from typing import Any
 from mstore._errors import ArgumentError, NotFoundError
 from mstore._model import Model, model_from
 from mstore._native import Framework, PathLike, native
-from mstore._spark_envelope import read, send
+from mstore._spark.envelope import read, send
 from mstore._store import Store
 from mstore._transforms import zeros_like
 
@@ -105,7 +105,7 @@ class ModelBroadcast:
             raise ArgumentError(f"broadcast needs a SparkContext first, not a {type(sc).__name__}")
         skeleton = None
         if (torch := sys.modules.get("torch")) is not None and isinstance(model, torch.nn.Module):
-            from mstore._spark_module import take_apart
+            from mstore._spark.module import take_apart
 
             skeleton, model = take_apart(model)
         earlier = self._sent if sc is self._context and not self._unpersisted else None
@@ -190,11 +190,11 @@ class ModelBroadcast:
         with self._open() as model:
             result = tree = model.tree()
         if sent.skeleton is not None:
-            from mstore._spark_module import assemble
+            from mstore._spark.module import assemble
 
             result, tree = assemble(read(sent.skeleton)["skeleton"], tree)
         if init_gradient and sys.modules.get("torch") is not None:
-            from mstore._spark_module import add_gradients
+            from mstore._spark.module import add_gradients
 
             add_gradients(tree)
         return result

@@ -1,0 +1,1 @@
+"""What `mstore.mxnet` is made of."""

@@ -1,0 +1,1 @@
+"""What `mstore.onnx` is made of."""

@@ -1,0 +1,1 @@
+"""What `mstore.spark` is made of."""

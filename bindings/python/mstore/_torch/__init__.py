@@ -1,0 +1,1 @@
+"""What `mstore.torch` is made of."""

@@ -1,0 +1,1 @@
+"""What `mstore.transformers` is made of."""
