@@ -1,14 +1,14 @@
 mstore_tests = executable(
   'mstore_tests',
   files(
-    'damage_test.cpp',
-    'faults_test.cpp',
-    'model_test.cpp',
-    'races_test.cpp',
-    'random_test.cpp',
-    'simulated_disk.cpp',
-    'store_test.cpp',
-    'support.cpp',
+    'store/damage_test.cpp',
+    'store/faults_test.cpp',
+    'arena/reading_test.cpp',
+    'store/races_test.cpp',
+    'store/random_test.cpp',
+    'support/simulated_disk.cpp',
+    'store/store_test.cpp',
+    'support/support.cpp',
   ),
   dependencies: [core_dep, gtest],
   # Optimising GoogleTest's macros takes longer than running them.

@@ -1,7 +1,7 @@
 // Changing a store: derive, copy, diff, usage, gc and the writer.
 
 #include "arena/segment.hpp"
-#include "support.hpp"
+#include "support/support.hpp"
 
 namespace mstore::test {
 namespace {

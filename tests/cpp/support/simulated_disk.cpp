@@ -1,4 +1,4 @@
-#include "simulated_disk.hpp"
+#include "support/simulated_disk.hpp"
 
 #include <algorithm>
 #include <set>

@@ -4,7 +4,7 @@
 #include <memory>
 #include <mutex>
 
-#include "support.hpp"
+#include "support/support.hpp"
 
 namespace mstore::test {
 

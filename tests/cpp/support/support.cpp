@@ -1,4 +1,4 @@
-#include "support.hpp"
+#include "support/support.hpp"
 
 #include <sys/prctl.h>
 #include <sys/wait.h>

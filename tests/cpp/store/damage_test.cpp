@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "base/digest.hpp"
-#include "simulated_disk.hpp"
+#include "support/simulated_disk.hpp"
 
 namespace mstore::test {
 namespace {

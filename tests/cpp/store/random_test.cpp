@@ -5,7 +5,7 @@
 #include <random>
 #include <set>
 
-#include "support.hpp"
+#include "support/support.hpp"
 
 namespace mstore::test {
 namespace {

@@ -4,7 +4,7 @@
 #include <cerrno>
 #include <set>
 
-#include "simulated_disk.hpp"
+#include "support/simulated_disk.hpp"
 
 namespace mstore::test {
 namespace {

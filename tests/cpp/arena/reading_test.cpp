@@ -8,7 +8,7 @@
 #include "arena/budget.hpp"
 #include "os/mapping.hpp"
 #include "store/snapshot.hpp"
-#include "support.hpp"
+#include "support/support.hpp"
 
 namespace mstore::test {
 namespace {

@@ -17,7 +17,7 @@
 #include <thread>
 
 #include "base/fork_safe_mutex.hpp"
-#include "support.hpp"
+#include "support/support.hpp"
 
 namespace mstore::test {
 namespace {
