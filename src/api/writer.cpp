@@ -1,8 +1,7 @@
-#include <unistd.h>
-
 #include <mutex>
 #include <utility>
 
+#include "base/fork.hpp"
 #include "base/text.hpp"
 #include "model/description_builder.hpp"
 #include "mstore/store.hpp"
@@ -40,7 +39,7 @@ struct Writer::State {
 
   /// Checked first: in a forked child, the mutex may be held by a thread that is not there.
   Turn enter() {
-    if (owner != ::getpid())
+    if (!owner.is_this_process())
       throw ConflictError(cat("the writer of ", quote(name), " belongs to the process that forked this one"));
     return Turn(*this);
   }
@@ -50,7 +49,8 @@ struct Writer::State {
   }
 
   const std::string name;
-  const pid_t owner = ::getpid();
+  const Owner owner;
+  /// Guards what follows. `open` is null once the writer has committed, failed or been aborted.
   std::recursive_mutex mutex;
   bool busy = false;
   DescriptionBuilder builder;
@@ -77,7 +77,7 @@ Writer& Writer::operator=(Writer&& other) noexcept {
 
 Writer::~Writer() {
   // A forked child has none of the threads, and must not touch the parent's files, locks or database.
-  if (state_ && state_->owner != ::getpid()) [[maybe_unused]]
+  if (state_ && !state_->owner.is_this_process()) [[maybe_unused]]
     const State* abandoned = state_.release();
 }
 
@@ -103,7 +103,7 @@ Version Writer::commit() {
 }
 
 void Writer::abort() {
-  if (state_->owner != ::getpid()) return;
+  if (!state_->owner.is_this_process()) return;
   const State::Turn turn = state_->enter();
   state_->open.reset();
 }

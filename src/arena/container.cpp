@@ -77,7 +77,8 @@ Table::Table(const os::File& file, const Header& header, bool may_map) : path_(f
   if (table_checksum(bytes_) != header.table_checksum) throw_damaged(path_, "its table fails its checksum");
 }
 
-ContainerWriter::ContainerWriter(const os::File& file, bool durable) : file_(file), body_(file, durable) {
+ContainerWriter::ContainerWriter(const os::StagedFile& file, bool durable)
+    : file_(file), body_(file, durable) {
   body_.append(std::array<std::byte, header_size>{});
 }
 
@@ -92,7 +93,7 @@ void ContainerWriter::finish(std::string_view kind, std::span<const std::byte> t
   header.checksum = header_checksum(header);
   body_.append(table);
   body_.finish();
-  os::write_all(file_, 0, std::as_bytes(std::span(&header, 1)));
+  file_.file_system().write_all(file_.file(), 0, std::as_bytes(std::span(&header, 1)));
 }
 
 }  // namespace mstore

@@ -79,14 +79,14 @@ class Table {
 /// Writes such a file from start to end.
 class ContainerWriter {
  public:
-  ContainerWriter(const os::File& file, bool durable);
+  ContainerWriter(const os::StagedFile& file, bool durable);
 
   os::BlockWriter& body() { return body_; }
   /// The file is the caller's to sync.
   void finish(std::string_view kind, std::span<const std::byte> table, std::uint64_t label = 0);
 
  private:
-  const os::File& file_;
+  const os::StagedFile& file_;
   os::BlockWriter body_;
 };
 

@@ -3,6 +3,7 @@
 #include "arena/chunk_writer.hpp"
 #include "arena/mapped_source.hpp"
 #include "model/model_id.hpp"
+#include "os/context.hpp"
 
 namespace mstore {
 namespace {
@@ -32,8 +33,8 @@ class FileSink final : public ChunkSink {
 
 Digest write_model_file(const std::string& path, const Description& description,
                         std::span<const StorageData> storages, bool durable) {
-  os::StagedFile staged = os::StagedFile::beside(path);
-  ContainerWriter container(staged.file(), durable);
+  os::StagedFile staged = os::StagedFile::beside(Context::begin().file_system(), path);
+  ContainerWriter container(staged, durable);
   FileSink sink(container.body());
   ChunkWriter chunks(sink);
   chunks.write(storages);

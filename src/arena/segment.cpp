@@ -48,9 +48,7 @@ bool Segment::read_sound(std::uint64_t offset, const Digest& digest, std::span<s
 }
 
 SegmentWriter::SegmentWriter(const Digest& id, os::StagedFile staged)
-    : id_(id),
-      staged_(std::move(staged)),
-      container_(std::make_unique<ContainerWriter>(staged_.file(), true)) {}
+    : id_(id), staged_(std::move(staged)), container_(std::make_unique<ContainerWriter>(staged_, true)) {}
 
 std::uint64_t SegmentWriter::append(const Digest& digest, std::span<const std::byte> bytes,
                                     std::uint64_t alignment, bool lent) {

@@ -9,9 +9,6 @@
 
 namespace mstore {
 
-/// A segment is closed once it holds this much.
-inline constexpr std::uint64_t segment_target_size = 1 << 30;
-
 struct SegmentChunk {
   Digest digest;
   std::uint32_t offset = 0;

@@ -1,8 +1,9 @@
 sources = files(
   'digest.cpp',
   'error.cpp',
-  'fork_safe_mutex.cpp',
+  'fork.cpp',
   'parallel.cpp',
   'report.cpp',
   'text.cpp',
+  'threads.cpp',
 )

@@ -5,6 +5,8 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "base/fork.hpp"
+
 namespace mstore {
 namespace {
 
@@ -16,13 +18,13 @@ thread_local Monitor* innermost = nullptr;
 class ForkTrap {
  public:
   ~ForkTrap() {
-    if (::getpid() == owner_) return;
+    if (owner_.is_this_process()) return;
     std::fputs("mstore: a process forked inside a handler cannot go on with its parent's call\n", stderr);
     ::_exit(EXIT_FAILURE);
   }
 
  private:
-  pid_t owner_ = ::getpid();
+  Owner owner_;
 };
 
 }  // namespace

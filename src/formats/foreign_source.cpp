@@ -41,13 +41,9 @@ class ForeignSource final : public Source {
   StorageData data(std::uint32_t storage) const override { return storages_[storage]; }
 
   Digest id() const override {
-    {
-      const std::lock_guard lock(id_mutex_);
-      if (id_) return *id_;
-    }
+    if (const std::optional<Digest> known = *id_.lock()) return *known;
     const Digest id = model_id(description_, hash_chunks());
-    const std::lock_guard lock(id_mutex_);
-    return id_.emplace(id);
+    return id_.lock()->emplace(id);
   }
 
   std::optional<FileRange> locate(std::uint32_t storage, std::uint64_t offset,
@@ -181,8 +177,7 @@ class ForeignSource final : public Source {
   Description description_;
   std::vector<std::uint8_t> alignments_;
   std::map<const InputFile*, std::shared_ptr<os::Mapping>> private_mappings_;
-  mutable std::mutex id_mutex_;
-  mutable std::optional<Digest> id_;
+  mutable Guarded<std::optional<Digest>> id_;
 };
 
 /// Views can name a file's bytes any number of times, and those that are converted or have gaps cost as much

@@ -1,7 +1,6 @@
 #include "graph/custom.hpp"
 
-#include <mutex>
-
+#include "base/fork.hpp"
 #include "base/text.hpp"
 #include "mstore/error.hpp"
 
@@ -11,7 +10,7 @@ namespace {
 using Registration = std::shared_ptr<const ops::Factory>;
 
 struct Registry {
-  std::mutex mutex;
+  ForkSafeMutex mutex;
   std::map<std::string, Registration> factories;
 };
 

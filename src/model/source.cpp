@@ -5,6 +5,7 @@
 
 #include "base/parallel.hpp"
 #include "base/report.hpp"
+#include "base/threads.hpp"
 #include "tensor/memory.hpp"
 
 namespace mstore {
@@ -53,7 +54,7 @@ void Source::copy_in(std::span<const std::uint32_t> storages) {
   }
   // Each thread takes a long stretch: where reads interleave, the kernel stops reading ahead.
   const std::uint64_t stretch =
-      bytes > read_size ? std::clamp(bytes / core_count(), read_size, 8 * read_size) : bytes;
+      bytes > read_size ? std::clamp(bytes / thread_count(), read_size, 8 * read_size) : bytes;
   std::vector<std::size_t> starts{0};
   for (std::uint64_t i = 0, taken = 0; i < reads.size(); ++i) {
     taken += reads[i].out.size();

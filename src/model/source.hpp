@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "base/fork_safe_mutex.hpp"
+#include "base/fork.hpp"
 #include "model/description.hpp"
 #include "model/storage_data.hpp"
 #include "mstore/model.hpp"
@@ -74,6 +74,7 @@ class Source {
   std::vector<std::span<const std::byte>> mapped_ranges();
 
   const Mode mode_;
+  /// Guards `pages_`, and whatever `map` changes.
   ForkSafeMutex mutex_;
   std::vector<std::unique_ptr<Page>> pages_;
 };

@@ -6,11 +6,11 @@
 #include <cstring>
 
 #include "base/arithmetic.hpp"
-#include "os/file_system.hpp"
 
 namespace mstore::os {
 
-BlockWriter::BlockWriter(const File& file, bool writeback) : file_(file), writeback_(writeback) {}
+BlockWriter::BlockWriter(const StagedFile& file, bool writeback)
+    : file_system_(file.file_system()), file_(file.file()), writeback_(writeback) {}
 
 BlockWriter::~BlockWriter() {
   stop();
@@ -101,8 +101,9 @@ void BlockWriter::read(std::uint64_t offset, std::span<std::byte> out) {
 void BlockWriter::submit() {
   if (size_ > allocated_ && expected_end_ > size_) {
     // Only a speed-up, so a refusal is no error: the write itself will find a full disk.
-    const std::uint64_t end =
-        round_up(std::min<std::uint64_t>(expected_end_, size_ + (256 << 20)), block_size);
+    // The hint is only a bound, so the file never takes more than twice what it holds.
+    const std::uint64_t ahead = std::min<std::uint64_t>(size_, 256 << 20);
+    const std::uint64_t end = round_up(std::min(expected_end_, size_ + ahead), block_size);
     ::fallocate(file_.descriptor(), 0, static_cast<off_t>(allocated_), static_cast<off_t>(end - allocated_));
     allocated_ = end;
   }
@@ -123,7 +124,7 @@ void BlockWriter::wait_until_written(std::uint64_t blocks) {
 }
 
 void BlockWriter::write_block(std::uint64_t number) {
-  write_all(file_, number * block_size, blocks_[number % depth].pieces);
+  file_system_.write_all(file_, number * block_size, blocks_[number % depth].pieces);
 }
 
 void BlockWriter::run() {
@@ -155,7 +156,7 @@ void BlockWriter::finish() {
   wait_until_written(submitted_);
   stop();
   write_block(submitted_);
-  if (allocated_ > size_) file_system().truncate(file_, size_);
+  if (allocated_ > size_) file_system_.truncate(file_, size_);
 }
 
 }  // namespace mstore::os

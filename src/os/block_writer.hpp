@@ -11,8 +11,8 @@
 #include <thread>
 #include <vector>
 
-#include "os/file.hpp"
 #include "os/mapping.hpp"
+#include "os/staged_file.hpp"
 
 namespace mstore::os {
 
@@ -21,12 +21,12 @@ namespace mstore::os {
 class BlockWriter {
  public:
   /// `file` must outlive the writer. `writeback` starts the disk early, for a file that will be synced.
-  BlockWriter(const File& file, bool writeback);
+  BlockWriter(const StagedFile& file, bool writeback);
   ~BlockWriter();
 
   std::uint64_t size() const { return size_; }
 
-  /// A hint that about this many more bytes follow.
+  /// A hint that up to this many more bytes follow.
   void expect(std::uint64_t bytes) { expected_end_ = size_ + bytes; }
   void append(std::span<const std::byte> bytes);
   /// As `append` without the copy: the bytes must stay as they are until `settle` or destruction.
@@ -58,6 +58,7 @@ class BlockWriter {
   void run();
   void stop();
 
+  FileSystem& file_system_;
   const File& file_;
   const bool writeback_;
   std::uint64_t size_ = 0;
@@ -66,12 +67,14 @@ class BlockWriter {
   std::uint64_t last_lent_block_ = 0;
   std::array<Block, depth> blocks_;
 
+  // Block n is the caller's until `submitted_` passes n, then the thread's until `written_` does. All that is
+  // above is the caller's alone, and `mutex_` guards changes to the four values below it.
   std::mutex mutex_;
-  std::condition_variable changed_;
   std::uint64_t submitted_ = 0;
   std::uint64_t written_ = 0;
   bool stopping_ = false;
   std::exception_ptr failure_;
+  std::condition_variable changed_;
   std::thread thread_;
 };
 

@@ -1,10 +1,9 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <chrono>
-#include <mutex>
 #include <string>
+
+#include "base/fork.hpp"
 
 namespace mstore::os {
 
@@ -27,10 +26,7 @@ class FileLock {
  private:
   std::string path_;
   int descriptor_;
-  pid_t owner_;
+  Owner owner_;
 };
-
-/// Held around code with process-wide locks of its own, which a fork must not copy while they are taken.
-std::unique_lock<std::mutex> hold_off_fork();
 
 }  // namespace mstore::os

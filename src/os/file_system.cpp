@@ -4,18 +4,18 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <atomic>
 #include <cerrno>
 #include <cstdio>
 
 #include "mstore/error.hpp"
 
 namespace mstore::os {
-namespace {
 
-std::atomic<FileSystem*> replacement_in_use = nullptr;
-
-}  // namespace
+FileSystem& FileSystem::real() {
+  // Never destroyed: other threads may still write while the process exits.
+  static auto* const only = new FileSystem;
+  return *only;
+}
 
 File FileSystem::create(const std::string& path) {
   const int descriptor = ::open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
@@ -64,40 +64,30 @@ bool FileSystem::make_directory(const std::string& path) {
   return false;
 }
 
-FileSystem& file_system() {
-  static FileSystem real;
-  FileSystem* replacement = replacement_in_use;
-  return replacement != nullptr ? *replacement : real;
-}
-
-void replace_file_system(FileSystem* replacement) {
-  replacement_in_use = replacement;
-}
-
-void write_all(const File& file, std::uint64_t offset, std::span<iovec> pieces) {
+void FileSystem::write_all(const File& file, std::uint64_t offset, std::span<iovec> pieces) {
   while (!pieces.empty()) {
-    const std::size_t written = file_system().write(file, offset, pieces);
+    const std::size_t written = write(file, offset, pieces);
     offset += written;
     pieces = remainder(pieces, written);
   }
 }
 
-void write_all(const File& file, std::uint64_t offset, std::span<const std::byte> bytes) {
+void FileSystem::write_all(const File& file, std::uint64_t offset, std::span<const std::byte> bytes) {
   iovec piece{const_cast<std::byte*>(bytes.data()), bytes.size()};
   write_all(file, offset, std::span(&piece, 1));
 }
 
-std::vector<std::string> make_directories(const std::string& path) {
+std::vector<std::string> FileSystem::make_directories(const std::string& path) {
   if (status(path)) return {};
   std::vector<std::string> made = make_directories(parent_of(path));
-  if (file_system().make_directory(path)) made.push_back(path);
-  file_system().sync_directory(parent_of(path));
+  if (make_directory(path)) made.push_back(path);
+  sync_directory(parent_of(path));
   return made;
 }
 
-void remove_quietly(const std::string& path) noexcept {
+void FileSystem::remove_quietly(const std::string& path) noexcept {
   try {
-    file_system().remove(path);
+    remove(path);
   } catch (const std::exception&) {
     // The next gc, or the next save to the same path, removes it.
   }

@@ -10,11 +10,13 @@
 
 namespace mstore::os {
 
-/// Every call that changes a file or makes one durable. Tests replace it, to fail any call and to drop
-/// what was not synced. Failures throw `SystemError`.
+/// Every call that changes a file or makes one durable. A call takes it from its `Context`. Tests replace it,
+/// to fail any call and to drop what was not synced. Failures throw `SystemError`.
 class FileSystem {
  public:
   virtual ~FileSystem() = default;
+
+  static FileSystem& real();
 
   /// A new file, for reading and writing; it must not exist.
   virtual File create(const std::string& path);
@@ -28,20 +30,13 @@ class FileSystem {
   virtual void remove(const std::string& path);
   /// False if it was already there.
   virtual bool make_directory(const std::string& path);
+
+  void write_all(const File& file, std::uint64_t offset, std::span<iovec> pieces);
+  void write_all(const File& file, std::uint64_t offset, std::span<const std::byte> bytes);
+  /// Makes `path` and its missing ancestors, durably, and returns those that it made, outermost first.
+  std::vector<std::string> make_directories(const std::string& path);
+  /// For cleaning up after a failure, when a second one must not hide the first.
+  void remove_quietly(const std::string& path) noexcept;
 };
-
-FileSystem& file_system();
-
-/// For tests; null restores the real one.
-void replace_file_system(FileSystem* replacement);
-
-void write_all(const File& file, std::uint64_t offset, std::span<iovec> pieces);
-void write_all(const File& file, std::uint64_t offset, std::span<const std::byte> bytes);
-
-/// Makes `path` and its missing ancestors, durably, and returns those that it made, outermost first.
-std::vector<std::string> make_directories(const std::string& path);
-
-/// For cleaning up after a failure, when a second one must not hide the first.
-void remove_quietly(const std::string& path) noexcept;
 
 }  // namespace mstore::os

@@ -1,5 +1,6 @@
 sources = files(
   'block_writer.cpp',
+  'context.cpp',
   'file.cpp',
   'file_lock.cpp',
   'file_system.cpp',

@@ -12,7 +12,6 @@
 #include "base/digest.hpp"
 #include "base/text.hpp"
 #include "mstore/error.hpp"
-#include "os/file_system.hpp"
 
 namespace mstore::os {
 namespace {
@@ -23,11 +22,11 @@ bool still_named(const File& file) {
 }
 
 /// A live writer holds a lock on its temporary file, so one that can be locked is abandoned.
-void remove_if_abandoned(const std::string& path) {
+void remove_if_abandoned(FileSystem& file_system, const std::string& path) {
   const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
   if (descriptor < 0) return;
   const File file(descriptor, path);
-  if (::flock(descriptor, LOCK_EX | LOCK_NB) == 0 && still_named(file)) remove_quietly(path);
+  if (::flock(descriptor, LOCK_EX | LOCK_NB) == 0 && still_named(file)) file_system.remove_quietly(path);
 }
 
 std::string follow_links(const std::string& path) {
@@ -39,8 +38,8 @@ std::string follow_links(const std::string& path) {
 
 }  // namespace
 
-StagedFile::StagedFile(File file, std::string destination)
-    : file_(std::move(file)), destination_(std::move(destination)), owner_(::getpid()) {
+StagedFile::StagedFile(FileSystem& file_system, File file, std::string destination)
+    : file_system_(file_system), file_(std::move(file)), destination_(std::move(destination)) {
   struct stat replaced{};
   if (::stat(destination_.c_str(), &replaced) != 0) return;
   ::fchmod(file_.descriptor(), replaced.st_mode & 0777);
@@ -52,19 +51,22 @@ StagedFile::StagedFile(File file, std::string destination)
 }
 
 StagedFile::StagedFile(StagedFile&& other) noexcept
-    : file_(std::move(other.file_)),
+    : file_system_(other.file_system_),
+      file_(std::move(other.file_)),
       destination_(std::move(other.destination_)),
-      owner_(std::exchange(other.owner_, 0)) {}
+      owner_(std::exchange(other.owner_, std::nullopt)) {}
 
 StagedFile::~StagedFile() {
-  if (owner_ == ::getpid()) remove_quietly(file_.path());
+  if (owner_ && owner_->is_this_process()) file_system_.remove_quietly(file_.path());
 }
 
-StagedFile StagedFile::inside(const std::string& directory, std::string destination) {
-  return {file_system().create(cat(directory, "/", Digest::random().hex())), std::move(destination)};
+StagedFile StagedFile::inside(FileSystem& file_system, const std::string& directory,
+                              std::string destination) {
+  return {file_system, file_system.create(cat(directory, "/", Digest::random().hex())),
+          std::move(destination)};
 }
 
-StagedFile StagedFile::beside(const std::string& destination) {
+StagedFile StagedFile::beside(FileSystem& file_system, const std::string& destination) {
   const std::string target = follow_links(destination);
   if (const std::optional<Status> existing = status(target); existing && !existing->is_regular()) {
     if (existing->is_directory()) throw SystemError(EISDIR, "write", destination);
@@ -74,33 +76,33 @@ StagedFile StagedFile::beside(const std::string& destination) {
       cat(parent_of(target), "/.", std::filesystem::path(target).filename().string().substr(0, 200));
   for (unsigned attempt = 0;; ++attempt) {
     const std::string path = cat(stem, ".", attempt, ".mstore-tmp");
-    remove_if_abandoned(path);
+    remove_if_abandoned(file_system, path);
     File file;
     try {
-      file = file_system().create(path);
+      file = file_system.create(path);
     } catch (const SystemError& error) {
       if (error.code() == EEXIST) continue;
       throw SystemError(error.code(), "write", destination);
     }
     // Another writer may have taken the new file for abandoned before the lock was ours.
     const bool taken = ::flock(file.descriptor(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
-    if (!taken && still_named(file)) return {std::move(file), target};
+    if (!taken && still_named(file)) return {file_system, std::move(file), target};
   }
 }
 
 void StagedFile::sync() const {
-  file_system().sync(file_);
+  file_system_.sync(file_);
 }
 
 void StagedFile::publish() {
-  file_system().rename(file_.path(), destination_);
-  owner_ = 0;
+  file_system_.rename(file_.path(), destination_);
+  owner_.reset();
 }
 
 void StagedFile::publish_durably() {
   sync();
   publish();
-  file_system().sync_directory(parent_of(destination_));
+  file_system_.sync_directory(parent_of(destination_));
 }
 
 }  // namespace mstore::os

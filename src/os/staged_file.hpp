@@ -1,10 +1,9 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <string>
 
-#include "os/file.hpp"
+#include "base/fork.hpp"
+#include "os/file_system.hpp"
 
 namespace mstore::os {
 
@@ -12,14 +11,15 @@ namespace mstore::os {
 class StagedFile {
  public:
   /// In a directory that someone else sweeps.
-  static StagedFile inside(const std::string& directory, std::string destination);
+  static StagedFile inside(FileSystem& file_system, const std::string& directory, std::string destination);
   /// Next to the destination, clearing away what a killed writer left there. A link is followed.
-  static StagedFile beside(const std::string& destination);
+  static StagedFile beside(FileSystem& file_system, const std::string& destination);
 
   StagedFile(StagedFile&& other) noexcept;
   StagedFile& operator=(StagedFile&&) = delete;
   ~StagedFile();
 
+  FileSystem& file_system() const { return file_system_; }
   const File& file() const { return file_; }
   const std::string& destination() const { return destination_; }
   void sync() const;
@@ -29,12 +29,13 @@ class StagedFile {
   void publish_durably();
 
  private:
-  StagedFile(File file, std::string destination);
+  StagedFile(FileSystem& file_system, File file, std::string destination);
 
+  FileSystem& file_system_;
   File file_;
   std::string destination_;
-  /// Zero once there is nothing to remove. A forked child leaves the file alone.
-  pid_t owner_;
+  /// Empty once there is nothing to remove.
+  std::optional<Owner> owner_ = Owner();
 };
 
 }  // namespace mstore::os

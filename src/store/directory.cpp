@@ -6,7 +6,6 @@
 #include "arena/container.hpp"
 #include "base/text.hpp"
 #include "mstore/error.hpp"
-#include "os/file_system.hpp"
 
 namespace mstore {
 namespace {
@@ -20,14 +19,14 @@ std::vector<Digest> ids_in(const std::string& directory, std::string_view suffix
   return ids;
 }
 
-void make_missing(const std::string& path) {
+void make_missing(os::FileSystem& file_system, const std::string& path) {
   if (os::status(path)) return;
-  make_missing(os::parent_of(path));
-  os::file_system().make_directory(path);
+  make_missing(file_system, os::parent_of(path));
+  file_system.make_directory(path);
 }
 
 /// Those on the same file system, as they are once links are followed.
-void sync_ancestors(const std::string& path) {
+void sync_ancestors(os::FileSystem& file_system, const std::string& path) {
   std::error_code error;
   std::filesystem::path at = std::filesystem::canonical(path, error);
   if (error) throw SystemError(error.value(), "find", path);
@@ -35,7 +34,7 @@ void sync_ancestors(const std::string& path) {
   while (at.has_relative_path()) {
     at = at.parent_path();
     if (os::status(at).value_or(os::Status()).device != device) return;
-    os::file_system().sync_directory(at);
+    file_system.sync_directory(at);
   }
 }
 
@@ -107,25 +106,25 @@ void StoreDirectory::make_directories() const {
     throw CorruptError(cat(
         quote(refs()), " is missing; restore it from a copy, or create it empty to give up", " every model"));
   }
-  for (const std::string& path : {locks(), arena(), manifests(), refs()}) make_missing(path);
+  for (const std::string& path : {locks(), arena(), manifests(), refs()}) make_missing(file_system(), path);
   // A copy may have left out empty directories; a new store is synced by its first commit. tmp/ comes last,
   // so that if this process is killed before the sync, the next one repeats it.
   if (os::status(format_file())) sync_root();
-  make_missing(tmp());
+  make_missing(file_system(), tmp());
 }
 
 void StoreDirectory::mark() const {
   if (os::status(format_file())) return;
   // A writer that was killed may have made any of these, so the mark stands for their being durable.
-  sync_ancestors(root_);
+  sync_ancestors(file_system(), root_);
   os::StagedFile staged = stage(format_file());
-  ContainerWriter(staged.file(), true).finish(magic::store, {});
+  ContainerWriter(staged, true).finish(magic::store, {});
   staged.sync();
   staged.publish();
 }
 
 void StoreDirectory::sync_root() const {
-  os::file_system().sync_directory(root_);
+  file_system().sync_directory(root_);
 }
 
 }  // namespace mstore

@@ -4,14 +4,19 @@
 #include <vector>
 
 #include "base/digest.hpp"
+#include "os/context.hpp"
 #include "os/staged_file.hpp"
 
 namespace mstore {
 
-/// The paths inside a store.
+/// The paths inside a store, as one call sees it.
 class StoreDirectory {
  public:
-  explicit StoreDirectory(std::string root) : root_(std::move(root)) {}
+  explicit StoreDirectory(std::string root, Context context = Context::begin())
+      : root_(std::move(root)), context_(std::move(context)) {}
+
+  const Context& context() const { return context_; }
+  os::FileSystem& file_system() const { return context_.file_system(); }
 
   const std::string& root() const { return root_; }
   std::string arena() const { return root_ + "/arena"; }
@@ -43,13 +48,14 @@ class StoreDirectory {
   void sync_root() const;
 
   os::StagedFile stage(std::string destination) const {
-    return os::StagedFile::inside(tmp(), std::move(destination));
+    return os::StagedFile::inside(file_system(), tmp(), std::move(destination));
   }
 
  private:
   std::string format_file() const { return root_ + "/format"; }
 
   std::string root_;
+  Context context_;
 };
 
 }  // namespace mstore

@@ -201,7 +201,7 @@ void History::write() {
 
   const Digest hash = StoreDirectory::hash_of(name_);
   os::StagedFile staged = store_.stage(store_.history(hash));
-  ContainerWriter container(staged.file(), true);
+  ContainerWriter container(staged, true);
   container.body().lend(std::as_bytes(std::span(commits())));
   container.finish(magic::history, finished_bytes(out), hash.low);
   staged.publish_durably();

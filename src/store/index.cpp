@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <set>
 
+#include "base/fork.hpp"
 #include "mstore/error.hpp"
-#include "os/file_lock.hpp"
 #include "os/file_system.hpp"
 #include "store/database.hpp"
 
@@ -51,7 +51,7 @@ bool has_stamp(sql::Database& database, std::int64_t stamp) {
 Index::Index(StoreDirectory store) : store_(std::move(store)) {}
 
 Index::~Index() {
-  const auto guard = os::hold_off_fork();
+  const HoldOffFork hold;
   database_.reset();
 }
 
@@ -97,7 +97,7 @@ void Index::catch_up(sql::Database& database) const {
 
 void Index::attempt(const std::function<void(sql::Database&)>& work) {
   // No transaction outlives this lock, so a forked child inherits none of SQLite's.
-  const auto guard = os::hold_off_fork();
+  const HoldOffFork hold;
   while (stage_ != Stage::given_up) {
     try {
       if (!database_) connect();
@@ -105,7 +105,7 @@ void Index::attempt(const std::function<void(sql::Database&)>& work) {
     } catch (const sql::Failure& failure) {
       database_.reset();
       const bool rebuildable = stage_ == Stage::as_found && !failure.busy;
-      if (rebuildable) os::remove_quietly(store_.index());
+      if (rebuildable) store_.file_system().remove_quietly(store_.index());
       stage_ = rebuildable ? Stage::rebuilt : stage_ == Stage::in_memory ? Stage::given_up : Stage::in_memory;
     } catch (const Error&) {
       database_.reset();
@@ -141,7 +141,7 @@ void Index::record(std::span<const std::unique_ptr<SegmentWriter>> segments, std
 }
 
 void Index::rebuild() {
-  os::remove_quietly(store_.index());
+  store_.file_system().remove_quietly(store_.index());
   attempt([](sql::Database&) {});
 }
 

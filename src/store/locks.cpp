@@ -22,9 +22,8 @@ std::string lock_path(const StoreDirectory& store) {
   return store.locks() + "/store";
 }
 
-/// Guarded by `hold_off_fork`.
-std::multiset<std::string>& open_writers() {
-  static auto* const writers = new std::multiset<std::string>;
+Guarded<std::multiset<std::string>>& open_writers() {
+  static auto* const writers = new Guarded<std::multiset<std::string>>;
   return *writers;
 }
 
@@ -36,8 +35,7 @@ std::string writer_key(const StoreDirectory& store) {
 
 bool has_open_writer(const StoreDirectory& store) {
   const std::string key = writer_key(store);
-  const auto guard = os::hold_off_fork();
-  return open_writers().contains(key);
+  return open_writers().lock()->contains(key);
 }
 
 }  // namespace
@@ -74,13 +72,12 @@ CollectLock::CollectLock(const StoreDirectory& store, std::chrono::milliseconds 
 }
 
 OpenWriterMark::OpenWriterMark(const StoreDirectory& store) : key_(writer_key(store)) {
-  const auto guard = os::hold_off_fork();
-  open_writers().insert(key_);
+  open_writers().lock()->insert(key_);
 }
 
 OpenWriterMark::~OpenWriterMark() {
-  const auto guard = os::hold_off_fork();
-  open_writers().erase(open_writers().find(key_));
+  const auto writers = open_writers().lock();
+  writers->erase(writers->find(key_));
 }
 
 }  // namespace mstore

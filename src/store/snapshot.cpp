@@ -24,7 +24,7 @@ std::optional<Manifest> read_manifest(const StoreDirectory& store, const Digest&
 void write_manifest(const StoreDirectory& store, const Digest& id, const Description& description,
                     const Placement& placement) {
   os::StagedFile staged = store.stage(store.manifest(id));
-  ContainerWriter(staged.file(), true)
+  ContainerWriter(staged, true)
       .finish(magic::manifest, finished_bytes(encode_manifest(id, description, placement)), id.low);
   staged.sync();
   staged.publish();

@@ -46,8 +46,8 @@ Location Transaction::append(const Digest& digest, std::span<const std::byte> by
                              bool lent, std::uint64_t more) {
   // A short remainder stays in the same segment.
   const std::uint64_t filled = segments_.empty() ? 0 : segments_.back()->body()->size();
-  const bool full =
-      filled >= segment_target_size && filled + bytes.size() + more > segment_target_size / 16 * 17;
+  const bool full = filled >= store_.context().segment_size() &&
+                    filled + bytes.size() + more > store_.context().segment_size() / 16 * 17;
   if (full) segments_.back()->finish();
   if (full || segments_.empty()) {
     const Digest id = Digest::random();
@@ -116,9 +116,9 @@ Version Transaction::commit(const Description& description, const std::optional<
         policy, [this, before, after = index_.arena_stamp()] { index_.record(segments_, before, after); });
   }
   // Even with no new segment: an old one may be another writer's, and not synced yet.
-  os::file_system().sync_directory(store_.arena());
+  store_.file_system().sync_directory(store_.arena());
   write_manifest(store_, id, description, chunks_.placement());
-  os::file_system().sync_directory(store_.manifests());
+  store_.file_system().sync_directory(store_.manifests());
   history.write();
   if (indexing.valid()) indexing.wait();
   return history.version(commit);

@@ -56,19 +56,18 @@ class Verified {
     }
   }
 
-  bool contains(const std::string& id) const {
-    const auto guard = os::hold_off_fork();
-    return ids().contains(id);
-  }
-  void add(const std::string& id) const {
-    const auto guard = os::hold_off_fork();
-    ids().insert(id);
-  }
+  bool contains(const std::string& id) const { return ids(*memory().lock()).contains(id); }
+  void add(const std::string& id) const { ids(*memory().lock()).insert(id); }
 
  private:
-  std::set<std::string>& ids() const {
-    static auto* const by_arena = new std::map<std::string, std::pair<std::string, std::set<std::string>>>;
-    auto& known = (*by_arena)[arena_];
+  using ByArena = std::map<std::string, std::pair<std::string, std::set<std::string>>>;
+
+  static Guarded<ByArena>& memory() {
+    static auto* const by_arena = new Guarded<ByArena>;
+    return *by_arena;
+  }
+  std::set<std::string>& ids(ByArena& by_arena) const {
+    auto& known = by_arena[arena_];
     if (known.first != state_) known = {state_, {}};
     return known.second;
   }
@@ -98,7 +97,7 @@ Model HostCache::open(const std::string& id, const Supply& supply) const {
 }
 
 void HostCache::make_private() const {
-  os::make_directories(os::parent_of(path()));
+  Context::begin().file_system().make_directories(os::parent_of(path()));
   if (::mkdir(path().c_str(), 0700) != 0 && errno != EEXIST) throw SystemError(errno, "create", path());
   const uid_t link_owner = examine(path(), AT_SYMLINK_NOFOLLOW).st_uid;
   if (examine(path()).st_uid != ::geteuid() || (link_owner != 0 && link_owner != ::geteuid()))
@@ -155,7 +154,7 @@ std::string HostCache::stamp(const std::string& id) const {
 
 void HostCache::mark_used(const std::string& id) const {
   const std::string name = stamp(id);
-  os::file_system().make_directory(os::parent_of(name));
+  Context::begin().file_system().make_directory(os::parent_of(name));
   // The kernel's own stamps are too coarse to order two uses.
   timespec now{};
   ::clock_gettime(CLOCK_REALTIME, &now);
@@ -180,7 +179,7 @@ void HostCache::make_room_beside(const std::string& id) const {
   for (; !others.empty(); others.pop_back()) {
     if (others.size() < most_cached_models && store_.usage().stored_bytes <= most_bytes_) return;
     store_.remove(cat(cached_prefix, others.back().second), true);
-    os::file_system().remove(stamp(others.back().second));
+    Context::begin().file_system().remove(stamp(others.back().second));
     store_.gc();
   }
 }

@@ -22,8 +22,10 @@ os::File file_in_memory() {
 }  // namespace
 
 std::string encode(const Digest& id, const Description& description, const Placement& placement) {
-  const os::File file = file_in_memory();
-  ContainerWriter(file, false)
+  const os::StagedFile staged =
+      os::StagedFile::inside(os::FileSystem::real(), std::filesystem::temp_directory_path(), "");
+  const os::File& file = staged.file();
+  ContainerWriter(staged, false)
       .finish(magic::manifest, finished_bytes(encode_manifest(id, description, placement)));
   std::string bytes(file.status().size, '\0');
   file.read(0, std::as_writable_bytes(std::span(bytes)));
@@ -32,7 +34,7 @@ std::string encode(const Digest& id, const Description& description, const Place
 
 Manifest decode(std::string_view bytes) {
   const os::File file = file_in_memory();
-  os::write_all(file, 0, bytes_of(bytes));
+  os::FileSystem::real().write_all(file, 0, bytes_of(bytes));
   Manifest manifest(file, read_header(file, magic::manifest), false);
   if (model_id(manifest.description(), manifest.digests()) != manifest.id())
     manifest.description().damaged("its contents do not give its id");

@@ -15,6 +15,7 @@ import torch
 from pyspark import SparkConf, SparkContext, cloudpickle
 
 import mstore
+from mstore._spark import broadcast
 from mstore.spark import ModelBroadcast
 
 pytestmark = pytest.mark.xdist_group("spark")
@@ -262,7 +263,7 @@ def test_a_harmed_cache_is_filled_again(sc, cache, harm):
 
 def test_a_parcel_damaged_on_the_way_is_refused(sc, cache, monkeypatch):
     shared = ModelBroadcast(cache).broadcast(sc, {"w": weights(1)})
-    sound = mstore._spark.broadcast.read
+    sound = broadcast.read
     with monkeypatch.context() as patch:
         patch.setattr(
             mstore._spark.broadcast, "read", lambda b: got[::-1] if isinstance(got := sound(b), bytes) else got
@@ -321,7 +322,7 @@ def test_an_executor_killed_while_it_fills_the_cache(sc, cache, tmp_path):
     killed = tmp_path / "killed"
 
     def work():
-        sound, calls = mstore._spark.broadcast.read, []
+        sound, calls = broadcast.read, []
 
         def read_or_die(broadcast):
             calls.append(broadcast)
@@ -331,11 +332,11 @@ def test_an_executor_killed_while_it_fills_the_cache(sc, cache, tmp_path):
                 os._exit(1)
             return sound(broadcast)
 
-        mstore._spark.broadcast.read = read_or_die
+        broadcast.read = read_or_die
         try:
             return checksums(shared.value())
         finally:
-            mstore._spark.broadcast.read = sound
+            broadcast.read = sound
 
     assert in_tasks(sc, work) == [checksums(tree)] * 2
     assert killed.exists()

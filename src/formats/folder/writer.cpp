@@ -11,7 +11,7 @@
 #include "formats/gguf/gguf.hpp"
 #include "formats/onnx/onnx.hpp"
 #include "formats/safetensors/safetensors.hpp"
-#include "os/file_system.hpp"
+#include "os/context.hpp"
 
 namespace mstore {
 namespace {
@@ -27,7 +27,7 @@ class FolderWriter {
     Value tree = model_.tree();
     for (const std::string& name : model_.file_names()) files_.insert(name);
     try {
-      made_ = os::make_directories(root_);
+      made_ = file_system_.make_directories(root_);
       // Deepest first, each taking its subtree away from its parent's.
       for (const auto& [prefix, weights] : std::views::reverse(layout.folders)) {
         if (prefix.empty()) continue;
@@ -40,8 +40,8 @@ class FolderWriter {
         warn_dropped("a folder with no weights at its top", "metadata", exported_keys(metadata));
       for (const std::string& name : files_) write_file(name, model_.file(name).view());
     } catch (...) {
-      for (const std::string& path : written_) os::remove_quietly(path);
-      for (const std::string& path : std::views::reverse(made_)) os::remove_quietly(path);
+      for (const std::string& path : written_) file_system_.remove_quietly(path);
+      for (const std::string& path : std::views::reverse(made_)) file_system_.remove_quietly(path);
       throw;
     }
     std::ranges::sort(written_);
@@ -68,7 +68,8 @@ class FolderWriter {
     if (os::status(path))
       throw UnsupportedError(
           cat("cannot export to ", quote(root_), ": two files would be named ", quote(name)));
-    for (std::string& folder : os::make_directories(os::parent_of(path))) made_.push_back(std::move(folder));
+    for (std::string& folder : file_system_.make_directories(os::parent_of(path)))
+      made_.push_back(std::move(folder));
     return written_.emplace_back(path);
   }
 
@@ -136,6 +137,7 @@ class FolderWriter {
   const FolderWeights weights_;
   std::set<std::string> files_;
   std::vector<std::string> written_;
+  os::FileSystem& file_system_ = Context::begin().file_system();
   std::vector<std::string> made_;
 };
 

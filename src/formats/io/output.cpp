@@ -7,7 +7,6 @@
 #include "base/text.hpp"
 #include "formats/folder/layout.hpp"
 #include "formats/io/json.hpp"
-#include "os/file_system.hpp"
 #include "tree/names.hpp"
 
 namespace mstore {
@@ -77,7 +76,7 @@ void OutputFile::finish() {
 void OutputFile::publish() {
   if (!finished_) finish();
   staged_.publish();
-  os::file_system().sync_directory(os::parent_of(staged_.destination()));
+  staged_.file_system().sync_directory(os::parent_of(staged_.destination()));
 }
 
 std::vector<NamedTensor> flatten_for(std::string_view format, const Value& tree) {

@@ -6,6 +6,7 @@
 
 #include "mstore/model.hpp"
 #include "os/block_writer.hpp"
+#include "os/context.hpp"
 #include "os/staged_file.hpp"
 
 namespace mstore {
@@ -14,7 +15,7 @@ namespace mstore {
 class OutputFile {
  public:
   explicit OutputFile(const std::string& path)
-      : staged_(os::StagedFile::beside(path)), out_(staged_.file(), true) {}
+      : staged_(os::StagedFile::beside(Context::begin().file_system(), path)), out_(staged_, true) {}
 
   std::uint64_t size() const { return out_.size(); }
   /// For the progress report, and to allocate ahead.

@@ -1,8 +1,8 @@
 #include <zlib.h>
 
 #include <algorithm>
-#include <mutex>
 
+#include "base/fork.hpp"
 #include "formats/io/refusal.hpp"
 #include "formats/zip/archive.hpp"
 
@@ -94,7 +94,8 @@ class Inflater final : public ByteReader {
   Entry entry_;
   std::shared_ptr<const void> owner_;
   std::string path_;
-  mutable std::mutex mutex_;
+  /// Guards the two below.
+  mutable ForkSafeMutex mutex_;
   mutable std::unique_ptr<InflateState> latest_;
   mutable std::vector<std::unique_ptr<InflateState>> checkpoints_;
 };

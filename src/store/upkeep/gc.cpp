@@ -72,12 +72,12 @@ class Collector {
 
   GcReport run() {
     // A writer may have been killed between a rename and its sync, and the old ref could then come back.
-    os::file_system().sync_directory(store_.refs());
+    store_.file_system().sync_directory(store_.refs());
     census_ = Census::take(store_);
     const Moves merges = plan_merges(store_, census_);
     for (const std::string& path : find_litter(store_, census_)) remove(path);
     // This also settles a manifest that a killed writer or gc replaced, whose old segments now look dead.
-    os::file_system().sync_directory(store_.manifests());
+    store_.file_system().sync_directory(store_.manifests());
     remove_dead_segments(merges);
 
     try {
@@ -87,12 +87,12 @@ class Collector {
     } catch (const SystemError& error) {
       if (error.code() != ENOSPC && error.code() != EDQUOT) throw;
       report_warning("the disk is full, so gc stopped repacking; free some space and run it again");
-      os::file_system().sync_directory(store_.manifests());
+      store_.file_system().sync_directory(store_.manifests());
       recount();
     }
     // So that what was reported as freed does not come back.
-    os::file_system().sync_directory(store_.arena());
-    os::file_system().sync_directory(store_.tmp());
+    store_.file_system().sync_directory(store_.arena());
+    store_.file_system().sync_directory(store_.tmp());
     Index(store_).rebuild();
     report_.dead_bytes = census_.dead_bytes();
     report_.freed_bytes -= std::min(report_.freed_bytes, written_);
@@ -102,7 +102,7 @@ class Collector {
  private:
   void remove(const std::string& path) {
     const std::uint64_t size = size_of(path);
-    os::file_system().remove(path);
+    store_.file_system().remove(path);
     report_.freed_bytes += size;
   }
 
@@ -137,7 +137,7 @@ class Collector {
         const Census::Tally& tally = census_.segments.at(offsets.begin()->first);
         bytes +=
             std::min(tally.file_size, tally.live_bytes + offsets.begin()->second.size() * mappable_alignment);
-        if (bytes > segment_target_size && !batch.empty()) break;
+        if (bytes > store_.context().segment_size() && !batch.empty()) break;
       }
       repack_batch(batch);
     }

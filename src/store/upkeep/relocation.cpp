@@ -143,12 +143,12 @@ bool apply_moves(const StoreDirectory& store, const Census& census, const Moves&
     const Relocated& chosen = affordable ? most : least;
     if (chosen.moved == 0) continue;
     // The new places lie in a segment that gc has just made, or perhaps in a killed writer's.
-    if (!changed) os::file_system().sync_directory(store.arena());
+    if (!changed) store.file_system().sync_directory(store.arena());
     write_manifest(store, id, manifest->description(), chosen.placement);
     changed = true;
     report_progress({"replacing manifests"});
   }
-  if (changed) os::file_system().sync_directory(store.manifests());
+  if (changed) store.file_system().sync_directory(store.manifests());
   return changed;
 }
 

@@ -16,7 +16,7 @@
 #include <set>
 #include <thread>
 
-#include "base/fork_safe_mutex.hpp"
+#include "base/fork.hpp"
 #include "support/support.hpp"
 
 namespace mstore::test {
@@ -136,7 +136,11 @@ class Threads : public Crowd {
  protected:
   static void together(unsigned count, const std::function<void(unsigned)>& job) {
     std::vector<std::future<void>> jobs;
-    for (unsigned i = 0; i < count; ++i) jobs.push_back(std::async(std::launch::async, job, i));
+    for (unsigned i = 0; i < count; ++i)
+      jobs.push_back(std::async(std::launch::async, [&job, i] {
+        const QuickDisk quick;
+        job(i);
+      }));
     for (std::future<void>& running : jobs) EXPECT_NO_THROW(running.get());
   }
 };
@@ -284,7 +288,7 @@ TEST_F(Forks, AChildNeverInheritsAModelsMutexLocked) {
     std::this_thread::sleep_for(50ms);
   });
   while (!held) std::this_thread::yield();
-  EXPECT_EQ(wait_for(spawn([&] { ::_exit(mutex.try_lock() ? 0 : 1); })), 0);
+  EXPECT_EQ(wait_for(spawn([&] { ::alarm(60), mutex.lock(); })), 0);
 }
 
 TEST_F(Forks, AChildCanSaveWhateverAnotherThreadWasDoing) {
@@ -297,6 +301,7 @@ TEST_F(Forks, AChildCanSaveWhateverAnotherThreadWasDoing) {
   store.save("parent", model_of({1}));
   std::atomic<bool> stop = !meanwhile;
   std::future<void> saving = std::async(meanwhile ? std::launch::async : std::launch::deferred, [&] {
+    const QuickDisk quick;
     for (std::uint64_t seed = 2; !stop; ++seed) store.save("parent", model_of({1, seed}));
   });
   for (std::uint64_t seed = 0; seed < effort(30, 500); ++seed) {

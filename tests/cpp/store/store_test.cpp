@@ -213,7 +213,7 @@ TEST_F(Writing, ASaveThatIsStoppedLeavesNothing) {
 }
 
 TEST_F(Writing, RealSyncsSucceedAndNoPreallocatedBlockOutlivesTheSave) {
-  os::replace_file_system(nullptr);
+  const EnvironmentScope real_disk({});
   const Dict model{{"w", chunks_of({1, 2, 0, 0, 0, 0})}};
   store.save("m", model);
   store.gc();
@@ -227,7 +227,7 @@ TEST_F(Writing, AStreamedModelTakesOneSegmentForEachGibibyte) {
   for (std::uint64_t seed = 0; seed < chunks; ++seed) writer.add(cat(seed), noise(seed, chunk));
   writer.add("00", noise(0, chunk));
   EXPECT_EQ(writer.commit().bytes_added, chunks * chunk);
-  EXPECT_EQ(files_in(store.path() / "arena").size(), 1 + chunks * chunk / segment_target_size);
+  EXPECT_EQ(files_in(store.path() / "arena").size(), 1 + chunks * chunk / Environment().segment_size);
   require_intact(store.load("m", {.verify = true}));
 }
 

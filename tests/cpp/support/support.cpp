@@ -39,14 +39,6 @@ unsigned effort(unsigned usual, unsigned longer) {
   return flag != nullptr && std::string_view(flag) == "1" ? longer : usual;
 }
 
-QuickDisk::QuickDisk() : outer_(&os::file_system()) {
-  os::replace_file_system(this);
-}
-
-QuickDisk::~QuickDisk() {
-  os::replace_file_system(outer_);
-}
-
 Scratch::Scratch() : directory(new_directory()) {}
 
 Scratch::~Scratch() {

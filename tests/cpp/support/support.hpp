@@ -10,7 +10,7 @@
 
 #include "base/text.hpp"
 #include "mstore/mstore.hpp"
-#include "os/file_system.hpp"
+#include "os/context.hpp"
 
 namespace mstore::test {
 
@@ -22,16 +22,17 @@ inline constexpr std::int64_t chunk = 2 << 20;
 /// `usual`, or `longer` under MSTORE_LONG_TESTS=1.
 unsigned effort(unsigned usual, unsigned longer);
 
-/// The real file system without its syncs, which no test could observe. It is in use while it lives.
+/// The real file system without its syncs, which no test could observe. The calls of the thread
+/// that makes it use it while it lives.
 class QuickDisk : public os::FileSystem {
  public:
-  QuickDisk();
-  ~QuickDisk() override;
+  explicit QuickDisk(std::uint64_t segment_size = EnvironmentScope::innermost().segment_size)
+      : scope_({this, segment_size}) {}
   void sync(const os::File&) override {}
   void sync_directory(const std::string&) override {}
 
  private:
-  os::FileSystem* outer_;
+  EnvironmentScope scope_;
 };
 
 /// An empty directory, with a store in it that does not exist yet.

@@ -1,1 +1,0 @@
-test('transform', executable('transform_test', 'transform_test.cpp', dependencies: [core_dep, gtest]))
