@@ -29,9 +29,12 @@ public_includes = include_directories('include')
 subdir('schema')
 subdir('src')
 subdir('tools/cli')
+# What the Python and Perl tests need.
+products = wheel ? [command] : [command, library]
 if get_option('python') or with_perl
   subdir('bindings')
 endif
 if get_option('tests')
+  alias_target('products', products)
   subdir('tests')
 endif

@@ -1,4 +1,2 @@
 subdir('cpp')
-subdir('cpp/graph')
-subdir('cpp/transform')
 subdir('fuzz')

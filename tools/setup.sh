@@ -57,6 +57,21 @@ install_python() {
   quietly "$folder/bin/pip" install --no-compile "${arguments[@]}"
 }
 
+install_tools() {
+  install_debian "$root"/tools/needs/build.apt "$root"/tools/needs/check*.apt && install_python "$venv" "$root"/tools/needs/build.pip
+}
+
+install_mxnet() {
+  install_python "$root"/build/mxnet-venv "$root"/tools/needs/mxnet-env.pip &&
+    quietly "$root"/build/mxnet-venv/bin/pip install --no-compile --no-deps mxnet==1.9.1 || return
+  local site=("$root"/build/mxnet-venv/lib/python*/site-packages)
+  cp "$root"/tools/needs/numpy1_names.py "${site[0]}" && echo "import numpy1_names" >"${site[0]}/numpy1_names.pth"
+}
+
+install_test_packages() {
+  install_python "$venv" "$root"/tools/needs/check*.pip && install_mxnet
+}
+
 # Takes a build's name, then Meson's options.
 configure() {
   local folder=$root/build/$1 again=()

@@ -58,7 +58,7 @@ perl_module = shared_module(
 install_subdir('lib', install_dir: perl_dir, install_tag: 'perl', strip_directory: true)
 
 # The whole module in one folder, for `perl -I` without installing.
-custom_target(
+products += custom_target(
   'perl_lib',
   input: [perl_module, perl_wrapper[1]],
   output: 'lib',

@@ -32,7 +32,7 @@ python_glue = static_library(
   pic: true,
 )
 
-python.extension_module(
+products += python.extension_module(
   '_mstore',
   python_wrapper[0],
   cpp_args: generated_code_args,

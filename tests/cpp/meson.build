@@ -1,17 +1,39 @@
-mstore_tests = executable(
-  'mstore_tests',
-  files(
-    'store/damage_test.cpp',
-    'store/faults_test.cpp',
-    'arena/reading_test.cpp',
-    'store/races_test.cpp',
-    'store/random_test.cpp',
-    'support/simulated_disk.cpp',
-    'store/store_test.cpp',
-    'support/support.cpp',
-  ),
-  dependencies: [core_dep, gtest],
-  # Optimising GoogleTest's macros takes longer than running them.
-  override_options: ['optimization=0'],
-)
-test('core', mstore_tests, timeout: 1800)
+# A library for each folder, so that a unity build joins only files that belong together.
+test_parts = []
+foreach folder, names : {
+  'arena': [
+    'reading_test.cpp',
+  ],
+  'graph': [
+    'graph_test.cpp',
+    'ops_test.cpp',
+  ],
+  'store': [
+    'damage_test.cpp',
+    'faults_test.cpp',
+    'races_test.cpp',
+    'random_test.cpp',
+    'store_test.cpp',
+  ],
+  'support': [
+    'simulated_disk.cpp',
+    'support.cpp',
+  ],
+  'transform': [
+    'transform_test.cpp',
+  ],
+}
+  sources = []
+  foreach name : names
+    sources += files(folder / name)
+  endforeach
+  test_parts += static_library(
+    'tests_' + folder.underscorify(),
+    sources,
+    dependencies: [core_dep, gtest],
+    # Optimising GoogleTest's macros takes longer than running them.
+    override_options: ['optimization=0'],
+  )
+endforeach
+
+test('core', executable('mstore_tests', link_whole: test_parts, dependencies: [core_dep, gtest]), timeout: 1800)
