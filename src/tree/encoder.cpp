@@ -5,6 +5,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "base/arithmetic.hpp"
 #include "base/text.hpp"
 #include "mstore/limits.hpp"
 #include "tree/names.hpp"
