@@ -24,6 +24,34 @@ Model open_same(const Store& store, const Version& version, const OpenOptions& o
   }
 }
 
+std::pair<Attachments, CommitOptions> for_saving(const Value& metadata, const Value& options) {
+  return Options::read(options, [&](const Options& given) {
+    return std::pair{given.attachments(metadata), given.for_committing()};
+  });
+}
+
+std::pair<OpenOptions, Globs> for_loading(const Value& options) {
+  return Options::read(options,
+                       [](const Options& given) { return std::pair{given.for_opening(), given.select()}; });
+}
+
+std::pair<std::string, Globs> for_converting(const Value& options) {
+  return Options::read(options,
+                       [](const Options& given) { return std::pair{given.format(), given.select()}; });
+}
+
+GcOptions for_collecting(const Options& given) {
+  GcOptions chosen{given.flag("dry_run")};
+  if (const Value& wait = given["wait"]; !wait.is_none()) {
+    const auto* whole = wait.get_if<std::int64_t>();
+    const double seconds =
+        whole != nullptr ? static_cast<double>(*whole) : Options::typed<double>(wait, "wait", "seconds");
+    if (!(seconds >= 0)) throw ArgumentError("'wait' must not be negative");
+    chosen.wait = std::chrono::milliseconds(static_cast<std::int64_t>(std::min(seconds, 1e9) * 1000));
+  }
+  return chosen;
+}
+
 }  // namespace
 
 Value ModelHandle::path() const {
@@ -135,41 +163,44 @@ Value StoreHandle::path() const {
 
 Value StoreHandle::save(const std::string& name, const Value& tree, const Value& metadata,
                         const Value& options) const {
-  return plain(
-      store_.save(name, tree, Options(options).attachments(metadata), Options(options).for_committing()));
+  const auto [attachments, committing] = for_saving(metadata, options);
+  return plain(store_.save(name, tree, attachments, committing));
 }
 
 WriterHandle* StoreHandle::writer(const std::string& name, const Value& metadata,
                                   const Value& options) const {
-  return new WriterHandle(
-      store_.writer(name, Options(options).attachments(metadata), Options(options).for_committing()));
+  const auto [attachments, committing] = for_saving(metadata, options);
+  return new WriterHandle(store_.writer(name, attachments, committing));
 }
 
 Value StoreHandle::derive(const std::string& base, const Value& tensors, const Value& metadata,
                           const Value& options) const {
-  const Options given(options);
-  const Changes changes{tensors.is_none() ? Dict() : Options::typed<Dict>(tensors, "tensors", "a dict"),
-                        Options::strings(given["delete"], "delete"), given.attachments(metadata)};
-  return plain(store_.derive(base, given.string("name"), changes, given.for_committing()));
+  const auto [changes, name, committing] = Options::read(options, [&](const Options& given) {
+    Changes asked{tensors.is_none() ? Dict() : Options::typed<Dict>(tensors, "tensors", "a dict"),
+                  Options::strings(given["delete"], "delete"), given.attachments(metadata)};
+    return std::tuple{std::move(asked), given.string("name"), given.for_committing()};
+  });
+  return plain(store_.derive(base, name, changes, committing));
 }
 
 Value StoreHandle::import_model(const Path& source, const std::string& name, const Value& options) const {
-  return plain(
-      store_.import_model(source.bytes, name, Options(options).select(), Options(options).for_committing()));
+  const auto [select, committing] = Options::read(
+      options, [](const Options& given) { return std::pair{given.select(), given.for_committing()}; });
+  return plain(store_.import_model(source.bytes, name, select, committing));
 }
 
 ModelHandle* StoreHandle::open(const std::string& ref, const Value& options) const {
-  const OpenOptions chosen = Options(options).for_opening();
+  const OpenOptions chosen = Options::read(options, &Options::for_opening);
   return new ModelHandle(store_.open(ref, chosen), store_.path(), chosen);
 }
 
 Tree* StoreHandle::load(const std::string& ref, const Value& options) const {
-  return new Tree{store_.load(ref, Options(options).for_opening(), Options(options).select())};
+  const auto [opening, select] = for_loading(options);
+  return new Tree{store_.load(ref, opening, select)};
 }
 
 Value StoreHandle::export_model(const std::string& ref, const Path& destination, const Value& options) const {
-  return plain_paths(
-      store_.export_model(ref, destination.bytes, Options(options).string("format").value_or("")));
+  return plain_paths(store_.export_model(ref, destination.bytes, Options::read(options, &Options::format)));
 }
 
 Value StoreHandle::names() const {
@@ -207,16 +238,7 @@ Value StoreHandle::prune(const std::string& name, const Value& keep) const {
 }
 
 Value StoreHandle::gc(const Value& options) const {
-  const Options given(options);
-  GcOptions chosen{given.flag("dry_run")};
-  if (const Value& wait = given["wait"]; !wait.is_none()) {
-    const auto* whole = wait.get_if<std::int64_t>();
-    const double seconds =
-        whole != nullptr ? static_cast<double>(*whole) : Options::typed<double>(wait, "wait", "seconds");
-    if (!(seconds >= 0)) throw ArgumentError("'wait' must not be negative");
-    chosen.wait = std::chrono::milliseconds(static_cast<std::int64_t>(std::min(seconds, 1e9) * 1000));
-  }
-  return plain(store_.gc(chosen));
+  return plain(store_.gc(Options::read(options, for_collecting)));
 }
 
 Value StoreHandle::verify(const Value& ref) const {
@@ -253,16 +275,17 @@ std::string safetensors_dtype(const std::string& name) {
 }
 
 std::string save_file(const Value& tree, const Path& path, const Value& metadata, const Value& options) {
-  if (const std::string format = Options(options).string("format").value_or("mstore"); format != "mstore") {
-    save_foreign(tree, path.bytes, Options(options).attachments(metadata), format);
-    return "";
-  }
-  return mstore::save_file(tree, path.bytes, Options(options).attachments(metadata),
-                           Options(options).flag("durable", true));
+  const auto [format, attachments, durable] = Options::read(options, [&](const Options& given) {
+    const std::string named = given.string("format").value_or("mstore");
+    return std::tuple{named, given.attachments(metadata), named != "mstore" || given.flag("durable", true)};
+  });
+  if (format == "mstore") return mstore::save_file(tree, path.bytes, attachments, durable);
+  save_foreign(tree, path.bytes, attachments, format);
+  return "";
 }
 
 ModelHandle* open_file(const Path& path, const Value& options) {
-  const OpenOptions chosen = Options(options).for_opening();
+  const OpenOptions chosen = Options::read(options, &Options::for_opening);
   return new ModelHandle(mstore::open_file(path.bytes, chosen), os::absolute(path.bytes), chosen);
 }
 
@@ -281,19 +304,18 @@ ModelHandle* reopen(const Value& reference) {
 }
 
 Tree* load_file(const Path& path, const Value& options) {
-  return new Tree{mstore::load_file(path.bytes, Options(options).for_opening(), Options(options).select())};
+  const auto [opening, select] = for_loading(options);
+  return new Tree{mstore::load_file(path.bytes, opening, select)};
 }
 
 Value convert(const Path& source, const Path& destination, const Value& options) {
-  const Options given(options);
-  return plain_paths(
-      mstore::convert(source.bytes, destination.bytes, given.string("format").value_or(""), given.select()));
+  const auto [format, select] = for_converting(options);
+  return plain_paths(mstore::convert(source.bytes, destination.bytes, format, select));
 }
 
 Value convert_quantized(const Path& source, const Path& destination, const Value& options) {
-  const Options given(options);
-  const QuantizeReport report = mstore::convert_quantized(
-      source.bytes, destination.bytes, given.string("format").value_or(""), given.select());
+  const auto [format, select] = for_converting(options);
+  const QuantizeReport report = mstore::convert_quantized(source.bytes, destination.bytes, format, select);
   Value fields = plain(report);
   fields.as<Dict>().set("paths", plain_paths(report.paths));
   return fields;

@@ -81,7 +81,8 @@ class WriterHandle {
   Writer writer_;
 };
 
-/// `options` are dicts with the keyword arguments of the Python API; a missing or None one has its default.
+/// `options` are dicts with the keyword arguments of the Python API; a missing or None one has its default,
+/// and one that the call does not know is refused.
 class StoreHandle {
  public:
   StoreHandle();

@@ -32,8 +32,8 @@ class ScriptOperator final : public ops::Operator {
   std::shared_ptr<const ScriptObject> object_;
 };
 
-bool removes_casts(const Value& options) {
-  return Options(options).flag("remove_amp_cast", remove_amp_cast_by_default);
+bool removes_casts(const Options& given) {
+  return given.flag("remove_amp_cast", remove_amp_cast_by_default);
 }
 
 std::optional<std::filesystem::path> optional_path(const Options& options, const std::string& name) {
@@ -41,14 +41,26 @@ std::optional<std::filesystem::path> optional_path(const Options& options, const
   return options.string(name);
 }
 
+mxnet::ExportOptions for_exporting(const Options& given) {
+  const std::int64_t epoch =
+      given["epoch"].is_none() ? 0 : Options::typed<std::int64_t>(given["epoch"], "epoch", "a whole number");
+  if (epoch < 0) throw ArgumentError("'epoch' must not be negative");
+  return {static_cast<std::uint64_t>(epoch), optional_path(given, "symbol_path"),
+          optional_path(given, "params_path"), removes_casts(given), given.flag("deduplicate")};
+}
+
+mxnet::MatchOptions for_matching(const Options& given) {
+  return {given.flag("allow_missing"), given.flag("ignore_extra")};
+}
+
 }  // namespace
 
 std::string GraphHandle::to_json(const Value& options) const {
-  return graph.to_json(removes_casts(options));
+  return graph.to_json(Options::read(options, removes_casts));
 }
 
 void GraphHandle::save(const Path& path, const Value& options) const {
-  graph.save(path.bytes, removes_casts(options));
+  graph.save(path.bytes, Options::read(options, removes_casts));
 }
 
 std::string GraphHandle::to_dot() const {
@@ -137,14 +149,8 @@ Value operator_names() {
 }
 
 Value mxnet_export(const ModelHandle& model, const Path& prefix, const Value& options) {
-  const Options given(options);
-  const std::int64_t epoch =
-      given["epoch"].is_none() ? 0 : Options::typed<std::int64_t>(given["epoch"], "epoch", "a whole number");
-  if (epoch < 0) throw ArgumentError("'epoch' must not be negative");
-  const mxnet::ExportedPaths paths = mxnet::export_model(
-      model.model, prefix.bytes,
-      {static_cast<std::uint64_t>(epoch), optional_path(given, "symbol_path"),
-       optional_path(given, "params_path"), removes_casts(options), given.flag("deduplicate")});
+  const mxnet::ExportedPaths paths =
+      mxnet::export_model(model.model, prefix.bytes, Options::read(options, for_exporting));
   return Tuple{{paths.symbol_path ? Value(Bytes(paths.symbol_path->string())) : Value(),
                 Bytes(paths.params_path.string())}};
 }
@@ -153,9 +159,7 @@ Tree* mxnet_match(const ModelHandle& model, const Value& parameters, const Value
   std::vector<mxnet::Parameter> wanted;
   for (const Value& pair : Options::typed<List>(parameters, "parameters", "a list").items)
     wanted.push_back({Options::strings(pair[0], "paths"), Options::strings(pair[1], "flat names")});
-  const Options given(options);
-  return new Tree{List{mxnet::match_parameters(model.model, wanted,
-                                               {given.flag("allow_missing"), given.flag("ignore_extra")})}};
+  return new Tree{List{mxnet::match_parameters(model.model, wanted, Options::read(options, for_matching))}};
 }
 
 }  // namespace mstore::facade

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -13,7 +15,15 @@ namespace mstore::facade {
 /// Reads the options that a script passed, naming any that has the wrong type.
 class Options {
  public:
-  explicit Options(const Value& options) : options_(options.as<Dict>()) {}
+  /// The only way to an `Options`. Returns what `take` makes of them, and refuses any that it did not ask
+  /// for, even one that is None. So `take` only reads, and the call's work comes afterwards.
+  template <typename Take>
+  static auto read(const Value& options, const Take& take) {
+    const Options given(options);
+    auto taken = std::invoke(take, given);
+    given.refuse_unread();
+    return taken;
+  }
 
   template <typename T>
   static const T& typed(const Value& value, std::string_view name, std::string_view expected) {
@@ -39,9 +49,9 @@ class Options {
   }
 
   const Value& operator[](const std::string& name) const {
-    static const Value none;
+    if (!was_read(name)) read_.push_back(name);
     const Value* found = options_.find(name);
-    return found != nullptr ? *found : none;
+    return found != nullptr ? *found : none_;
   }
 
   bool flag(const std::string& name, bool otherwise = false) const {
@@ -50,6 +60,8 @@ class Options {
   std::optional<std::string> string(const std::string& name) const {
     return (*this)[name].is_none() ? std::nullopt : std::optional(text((*this)[name], name));
   }
+  /// Empty if the path is to decide.
+  std::string format() const { return string("format").value_or(""); }
   Globs select() const { return globs((*this)["select"]); }
 
   OpenOptions for_opening() const {
@@ -98,7 +110,20 @@ class Options {
   }
 
  private:
+  explicit Options(const Value& options) : options_(options.as<Dict>()) {}
+
+  bool was_read(const std::string& name) const { return std::ranges::find(read_, name) != read_.end(); }
+
+  void refuse_unread() const {
+    for (const Member& member : options_.members) {
+      if (const std::string name = key_text(member.key); !was_read(name))
+        throw ArgumentError(cat("there is no option ", quote(name), "; choose from ", quote_some(read_)));
+    }
+  }
+
   const Dict& options_;
+  Value none_;
+  mutable std::vector<std::string> read_;
 };
 
 }  // namespace mstore::facade

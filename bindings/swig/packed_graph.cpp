@@ -45,8 +45,7 @@ GraphAttribute unpack_attribute(const std::string& name, const Value& pair) {
   return numbers;
 }
 
-GraphNode unpack_node(const Value& packed) {
-  const Options fields(packed);
+GraphNode node_from(const Options& fields) {
   GraphNode node{.op = Options::text(fields["op"], "op"),
                  .name = Options::text(fields["name"], "name"),
                  .inputs = unpack_entries(fields["inputs"], "inputs"),
@@ -58,6 +57,16 @@ GraphNode unpack_node(const Value& packed) {
   for (const Value& subgraph : optional_items(fields["subgraphs"], "subgraphs"))
     node.subgraphs.push_back(unpack_graph(subgraph));
   return node;
+}
+
+Graph graph_from(const Options& fields) {
+  std::vector<GraphNode> nodes;
+  for (const Value& node : optional_items(fields["nodes"], "nodes"))
+    nodes.push_back(Options::read(node, node_from));
+  GraphAttributes attrs;
+  for (const auto& [key, pair] : optional_members(fields["attrs"], "attrs"))
+    attrs[key_text(key)] = unpack_attribute(key_text(key), pair);
+  return {std::move(nodes), unpack_entries(fields["heads"], "heads"), std::move(attrs)};
 }
 
 }  // namespace
@@ -104,13 +113,7 @@ Value pack_graph(const Graph& graph) {
 
 Graph unpack_graph(const Value& packed) {
   Options::typed<Dict>(packed, "graph", "a Graph");
-  const Options fields(packed);
-  std::vector<GraphNode> nodes;
-  for (const Value& node : optional_items(fields["nodes"], "nodes")) nodes.push_back(unpack_node(node));
-  GraphAttributes attrs;
-  for (const auto& [key, pair] : optional_members(fields["attrs"], "attrs"))
-    attrs[key_text(key)] = unpack_attribute(key_text(key), pair);
-  return {std::move(nodes), unpack_entries(fields["heads"], "heads"), std::move(attrs)};
+  return Options::read(packed, graph_from);
 }
 
 }  // namespace mstore::facade

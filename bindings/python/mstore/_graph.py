@@ -46,6 +46,12 @@ def _tagged(value: Attribute) -> tuple[str, Attribute]:
     return "str" if isinstance(value, str) else "int", value
 
 
+def _packed_node(node: GraphNode) -> dict[str, Any]:
+    """A subclass may have further fields, which are no part of the graph."""
+    known = {name: value for name, value in vars(node).items() if name in GraphNode.__dataclass_fields__}
+    return known | {"subgraphs": [packed(inner) for inner in node.subgraphs]}
+
+
 class Graph:
     """An immutable graph. Nodes are numbered depth first from the heads, so equal graphs compare equal."""
 
@@ -54,7 +60,7 @@ class Graph:
     ) -> None:
         self._handle = native.graph_from_packed(
             {
-                "nodes": [vars(node) | {"subgraphs": [packed(inner) for inner in node.subgraphs]} for node in nodes],
+                "nodes": [_packed_node(node) for node in nodes],
                 "heads": list(heads),
                 "attrs": {name: _tagged(value) for name, value in (attrs or {}).items()},
             }

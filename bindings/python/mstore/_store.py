@@ -17,11 +17,14 @@ from mstore._version import Ref, Version, identity, ref_text, version_from
 Expect: TypeAlias = Version | Literal[False] | None
 
 
-def _commit_options(
+def _commit_options(tags: Strings, expect: Expect) -> dict[str, Any]:
+    return {"tags": listed(tags), "expect": identity(expect) if isinstance(expect, Version) else expect}
+
+
+def _save_options(
     files: Mapping[str, bytes] | None, graph: Graph | None, tags: Strings, expect: Expect
 ) -> dict[str, Any]:
-    expected = identity(expect) if isinstance(expect, Version) else expect
-    return {"files": attached(files), "graph": packed(graph), "tags": listed(tags), "expect": expected}
+    return {"files": attached(files), "graph": packed(graph)} | _commit_options(tags, expect)
 
 
 class Writer:
@@ -106,7 +109,7 @@ class Store:
         expect: Expect = None,
     ) -> Version:
         """Commits a tree, durably, writing only the chunks that the store lacks."""
-        return self._kept(self._handle.save(name, tree, metadata, _commit_options(files, graph, tags, expect)))
+        return self._kept(self._handle.save(name, tree, metadata, _save_options(files, graph, tags, expect)))
 
     def writer(
         self,
@@ -120,7 +123,7 @@ class Store:
     ) -> Writer:
         """As `save`, one tensor at a time."""
         writer = Writer.__new__(Writer)
-        writer._handle = self._handle.writer(name, metadata, _commit_options(files, graph, tags, expect))
+        writer._handle = self._handle.writer(name, metadata, _save_options(files, graph, tags, expect))
         writer._store = self._path
         return writer
 
@@ -142,7 +145,7 @@ class Store:
         `metadata` and `files` are merged, and `graph` replaces the base's. Names tied to a replaced one
         follow it, unless given too.
         """
-        options = _commit_options(files, graph, tags, expect) | {"name": name, "delete": listed(delete)}
+        options = _save_options(files, graph, tags, expect) | {"name": name, "delete": listed(delete)}
         flat = dict(tensors) if isinstance(tensors, Model) else tensors
         return self._kept(self._handle.derive(ref_text(base), flat, metadata, options))
 
@@ -172,7 +175,7 @@ class Store:
         self, source: PathLike, name: str, *, select: Strings | None = None, tags: Strings = (), expect: Expect = None
     ) -> Version:
         """Commits a file, a shard index or a folder. `select` picks files of a folder."""
-        options = _commit_options(None, None, tags, expect) | {"select": listed(select)}
+        options = _commit_options(tags, expect) | {"select": listed(select)}
         return self._kept(self._handle.import_model(source, name, options))
 
     def export_model(self, ref: Ref, destination: PathLike, *, format: str | None = None) -> list[str]:
