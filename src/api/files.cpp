@@ -9,6 +9,7 @@
 #include "formats/folder/folder.hpp"
 #include "formats/registry.hpp"
 #include "formats/safetensors/safetensors.hpp"
+#include "os/url.hpp"
 
 namespace mstore {
 namespace {
@@ -92,6 +93,7 @@ std::vector<std::string> write_as(const std::string& name, const Model& model,
 
 std::string save_file(const Value& tree, const std::filesystem::path& path, const Attachments& attachments,
                       bool durable) {
+  os::refuse_url(path.native());
   refuse_foreign_name(path);
   DescriptionBuilder builder(attachments);
   const std::vector<StorageData> storages = describe(builder, tree);
@@ -124,6 +126,7 @@ Value load_file(const std::filesystem::path& path, const OpenOptions& options, c
 
 std::vector<std::filesystem::path> export_model(const Model& model, const std::filesystem::path& destination,
                                                 const std::string& format) {
+  os::refuse_url(destination.native());
   const std::vector<std::string> written =
       write_as(format.empty() ? implied_format(destination) : format, model, destination);
   return {written.begin(), written.end()};
@@ -132,6 +135,7 @@ std::vector<std::filesystem::path> export_model(const Model& model, const std::f
 std::vector<std::filesystem::path> convert(const std::filesystem::path& source,
                                            const std::filesystem::path& destination,
                                            const std::string& format, const Globs& select) {
+  os::refuse_url(destination.native());
   return export_model(open_to_copy(source, select), destination, format);
 }
 

@@ -12,6 +12,7 @@
 
 #include "base/text.hpp"
 #include "mstore/error.hpp"
+#include "os/url.hpp"
 
 namespace mstore::os {
 namespace {
@@ -58,6 +59,7 @@ std::string absolute(const std::string& path) {
   if (path.empty() || path.find('\0') != std::string::npos) {
     throw ArgumentError(cat(quote(path), " is not a path"));
   }
+  refuse_url(path);
   if (path == "~" || path.starts_with("~/")) {
     const char* home = std::getenv("HOME");
     if (home == nullptr || home[0] != '/')

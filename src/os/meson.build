@@ -7,4 +7,5 @@ sources = files(
   'gathered_reads.cpp',
   'mapping.cpp',
   'staged_file.cpp',
+  'url.cpp',
 )

@@ -5,6 +5,7 @@
 #include "api/sources.hpp"
 #include "mstore/files.hpp"
 #include "os/file.hpp"
+#include "os/url.hpp"
 #include "terminal.hpp"
 
 namespace mstore::cli {
@@ -12,7 +13,7 @@ namespace {
 
 /// One that may not be examined counts, so that opening it reports why.
 bool is_path(const std::string& word) {
-  if (word.empty()) return false;
+  if (word.empty() || os::is_url(word)) return false;
   std::error_code fault;
   return std::filesystem::exists(std::filesystem::symlink_status(os::absolute(word), fault)) ||
          fault == std::errc::permission_denied;
@@ -37,7 +38,7 @@ bool names_store(const std::string& word) {
 
 /// A URL, or ORG/MODEL where there is no such folder as ORG.
 bool looks_remote(const std::string& word) {
-  if (word.find("://") != std::string::npos) return true;
+  if (os::is_url(word)) return true;
   return std::ranges::count(word, '/') == 1 && !word.starts_with('/') && !word.ends_with('/') &&
          !is_path(word.substr(0, word.find('/')));
 }
@@ -45,6 +46,8 @@ bool looks_remote(const std::string& word) {
 }  // namespace
 
 bool means_path(const Arguments& arguments, const std::string& target) {
+  // A tag may start with '/'.
+  if (os::is_url(target) && !version_named(arguments, target)) os::refuse_url(target);
   if (!is_path(target)) return false;
   if (const std::optional<Version> hidden = version_named(arguments, target))
     warn(cat("reading the path ", quote(target), "; for the store's model, write ", quote(hidden->ref())));
@@ -65,6 +68,7 @@ Store existing_store(const Arguments& arguments) {
 }
 
 Store other_store(const Arguments& arguments, const std::string& word) {
+  os::refuse_url(word);
   if (!is_path(word) && (word.find(':') < word.find('/') || version_named(arguments, word))) {
     throw ArgumentError(
         cat("cp's last argument is the directory of another store, on this host; to make a new one, write ",
