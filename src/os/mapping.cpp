@@ -3,12 +3,15 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <boost/interprocess/mapped_region.hpp>
 #include <cerrno>
 
 #include "base/arithmetic.hpp"
 #include "mstore/error.hpp"
+#include "os/eviction.hpp"
+#include "os/pages.hpp"
 
 namespace mstore::os {
 namespace {
@@ -20,10 +23,6 @@ constexpr std::uint64_t huge_page = 2 << 20;
 // Half of the kernel's default limit; the rest is the program's.
 std::atomic<std::int64_t> area_budget = 32000;
 std::atomic<std::int64_t> areas_in_use = 0;
-
-std::uint64_t page_size() {
-  return ipc::mapped_region::get_page_size();
-}
 
 /// Stands in for `file_mapping`, which would reopen the path and leak its descriptor across exec.
 struct Mappable {
@@ -40,9 +39,23 @@ union EnclosedRegion {
   ipc::mapped_region region;
 };
 
-int advise(std::span<const std::byte> bytes, int advice) {
-  const std::size_t lead = reinterpret_cast<std::uintptr_t>(bytes.data()) % page_size();
-  return ::madvise(const_cast<std::byte*>(bytes.data()) - lead, bytes.size() + lead, advice);
+/// FUSE refuses to share a file that it opens with direct_io. That is tried out elsewhere, because a fixed
+/// mapping that fails leaves a hole, which another thread's mmap could take before a second attempt.
+bool can_share(const File& file) {
+  thread_local std::array<Status, 64> known_to_share;
+  const Status status = file.status();
+  Status& known = known_to_share[status.inode % known_to_share.size()];
+  if (known.same_file(status) && known.modified == status.modified) return true;
+  void* trial = ::mmap(nullptr, 1, PROT_READ, MAP_SHARED, file.descriptor(), 0);
+  if (trial == MAP_FAILED) return errno != ENODEV;
+  ::munmap(trial, 1);
+  known = status;
+  return true;
+}
+
+ipc::mode_t mode_for(const File& file, Access access) {
+  if (access == Access::copy_on_write) return ipc::copy_on_write;
+  return can_share(file) ? ipc::read_only : ipc::read_private;
 }
 
 }  // namespace
@@ -53,6 +66,7 @@ Mapping::Mapping(std::byte* data, std::uint64_t size, Access access)
 }
 
 Mapping::~Mapping() {
+  forget_mapped_files(*this);
   ::munmap(data_, std::max<std::uint64_t>(size_, 1));
   areas_in_use -= areas_;
 }
@@ -88,12 +102,12 @@ std::shared_ptr<Mapping> Mapping::of(const File& file, std::uint64_t size, Acces
 
 void Mapping::overlay(std::uint64_t position, const File& file, std::uint64_t offset, std::uint64_t length) {
   try {
-    const EnclosedRegion enclosed({file.descriptor()},
-                                  access_ == Access::read_only ? ipc::read_only : ipc::copy_on_write, offset,
-                                  length, data_ + position);
+    const EnclosedRegion enclosed({file.descriptor()}, mode_for(file, access_), offset, length,
+                                  data_ + position);
   } catch (const ipc::interprocess_exception& error) {
     throw SystemError(error.get_native_error(), "map", file.path());
   }
+  note_mapped_file(*this, access_, file);
   if (length >= huge_page) advise({data_ + position, length}, MADV_HUGEPAGE);
   if (length < size_) {
     // The zeros left before it are an area too.
@@ -110,14 +124,6 @@ bool mapping_budget_allows(std::uint64_t areas) {
 
 std::int64_t set_mapping_budget(std::int64_t areas) {
   return area_budget.exchange(areas);
-}
-
-bool populate(std::span<const std::byte> bytes) {
-  return bytes.empty() || advise(bytes, MADV_POPULATE_READ) == 0;
-}
-
-void page_out(std::span<const std::byte> bytes) {
-  if (!bytes.empty()) advise(bytes, MADV_PAGEOUT);
 }
 
 }  // namespace mstore::os

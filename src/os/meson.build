@@ -1,11 +1,13 @@
 sources = files(
   'block_writer.cpp',
   'context.cpp',
+  'eviction.cpp',
   'file.cpp',
   'file_lock.cpp',
   'file_system.cpp',
   'gathered_reads.cpp',
   'mapping.cpp',
+  'populate.cpp',
   'staged_file.cpp',
   'url.cpp',
 )
