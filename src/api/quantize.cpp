@@ -34,7 +34,7 @@ std::pair<Model, QuantizeReport> quantize_model(const Model& original, const std
     report.max_error = std::max(report.max_error, matrix.max_error);
 
   const Model quantized =
-      ModelAccess::make(make_foreign_source({}, std::move(contents), origin, Mode::readonly));
+      ModelAccess::make(make_foreign_source(Inputs(), std::move(contents), origin, Mode::readonly));
   report.bytes_after = untied_bytes(quantized);
   return {quantized, std::move(report)};
 }

@@ -23,7 +23,7 @@ enum class Crcs : std::uint8_t { on_request, now };
 
 Model open_any(const std::filesystem::path& path, Mode mode, const Globs& select, Crcs crcs) {
   const std::string origin = os::absolute(path);
-  Inputs inputs;
+  Inputs inputs(mode == Mode::copy ? Reading::unmapped : Reading::mapped);
   Contents contents;
   if (os::status(origin).value_or(os::Status()).is_directory()) {
     if (is_store(origin))

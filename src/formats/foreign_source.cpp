@@ -10,11 +10,24 @@
 #include "formats/zip/crc.hpp"
 #include "model/description_builder.hpp"
 #include "model/model_id.hpp"
+#include "os/eviction.hpp"
 #include "os/gathered_reads.hpp"
 #include "tensor/footprint.hpp"
 
 namespace mstore {
 namespace {
+
+class PartOfFile final : public ByteReader {
+ public:
+  PartOfFile(const os::File& file, std::uint64_t start) : file_(file), start_(start) {}
+  void read(std::uint64_t offset, std::span<std::byte> out) const override {
+    file_.read(start_ + offset, out);
+  }
+
+ private:
+  const os::File& file_;
+  std::uint64_t start_;
+};
 
 class ForeignSource final : public Source {
  public:
@@ -24,6 +37,8 @@ class ForeignSource final : public Source {
         contents_(std::move(contents)),
         builder_(contents_.attachments),
         storages_(builder_.set_root(contents_.tree)) {
+    inputs_.forget_what_was_read();
+    for (const auto& [name, data] : contents_.unread_files) builder_.attach(name, data);
     for (StorageData& file : builder_.finish()) storages_.push_back(std::move(file));
     description_ = builder_.description();
     description_.origin = origin;
@@ -38,7 +53,12 @@ class ForeignSource final : public Source {
   const Description& description() const override { return description_; }
   std::string format() const override { return contents_.format; }
   std::optional<std::span<const Digest>> digests() const override { return {}; }
-  StorageData data(std::uint32_t storage) const override { return storages_[storage]; }
+
+  StorageData data(std::uint32_t storage) const override {
+    const Home home = inputs_.reading() == Reading::unmapped ? home_of(storage) : Home();
+    if (home.input == nullptr) return storages_[storage];
+    return {storages_[storage].size, nullptr, std::make_shared<PartOfFile>(home.input->file(), home.offset)};
+  }
 
   Digest id() const override {
     if (const std::optional<Digest> known = *id_.lock()) return *known;
@@ -101,7 +121,7 @@ class ForeignSource final : public Source {
     const std::byte* address = storages_[storage].address;
     const InputFile* input = inputs_.file_at(address);
     if (input == nullptr) return {};
-    return {input, static_cast<std::uint64_t>(address - bytes_of(input->bytes()).data())};
+    return {input, input->offset_of(address)};
   }
 
   /// The zip members that these storages come from, each with the storages that use it.
@@ -122,7 +142,7 @@ class ForeignSource final : public Source {
   Buffer map(std::uint32_t storage) override {
     const Home home = home_of(storage);
     if (home.input == nullptr || home.offset % alignments_[storage] != 0) return {};
-    const std::string_view whole = home.input->bytes();
+    const Stretch whole = home.input->bytes();
     if (mode() == Mode::readonly) return home.input->buffer(whole.substr(home.offset));
     std::shared_ptr<os::Mapping>& mapping = private_mappings_[home.input];
     if (!mapping) mapping = os::Mapping::of(home.input->file(), whole.size(), os::Access::copy_on_write);
@@ -149,8 +169,13 @@ class ForeignSource final : public Source {
   void bring_in(std::span<const std::byte> mapped) const override { os::populate(mapped); }
 
   void give_back(std::span<const std::span<const std::byte>> mapped) const override {
-    for (const std::span<const std::byte> range : mapped) os::page_out(range);
-    for (const InputFile& input : inputs_.files()) input.file().drop_cache(0, input.bytes().size());
+    os::page_out(mapped);
+    for (const InputFile& input : inputs_.files()) {
+      // Parsing, converting and inflating have mapped pages too, and those would stay in the cache.
+      if (inputs_.reading() == Reading::mapped)
+        os::page_out(std::span(input.bytes().begin_address(), input.bytes().size()));
+      input.file().drop_cache(0, input.bytes().size());
+    }
   }
 
   std::vector<Digest> hash_chunks() const {

@@ -8,6 +8,7 @@
 namespace mstore {
 
 /// Serves a foreign model in place wherever its bytes are contiguous and aligned, and by copy elsewhere.
+/// Unless `mode` is `copy`, the inputs must be mapped.
 std::shared_ptr<Source> make_foreign_source(Inputs inputs, Contents contents, const std::string& origin,
                                             Mode mode);
 

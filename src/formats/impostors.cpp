@@ -38,7 +38,7 @@ constexpr auto known_magics = std::to_array<KnownMagic>({
     {0, "\x89MST", "it is a part of a store, or a damaged .mstore file; open the store itself"},
 });
 
-std::string what_archive_holds(std::string_view bytes) try {
+std::string what_archive_holds(Stretch bytes) try {
   if (zip::holds(bytes, "model.weights.h5"))
     return "it is a Keras archive, which mstore does not read; convert it to safetensors";
   if (zip::holds(bytes, "/archive_format"))
@@ -53,8 +53,8 @@ std::string what_archive_holds(std::string_view bytes) try {
 
 }  // namespace
 
-std::optional<std::string> failed_download(std::string_view bytes) {
-  std::string start(bytes.substr(0, 512));
+std::optional<std::string> failed_download(Stretch bytes) {
+  std::string start(bytes.head(512));
   std::ranges::transform(start, start.begin(),
                          [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
   if (bytes.empty()) return "it is empty; a download or a save probably failed, so fetch it again";
@@ -78,7 +78,7 @@ std::optional<std::string> failed_download(std::string_view bytes) {
   return {};
 }
 
-std::optional<std::string> other_kind_of_file(std::string_view bytes) {
+std::optional<std::string> other_kind_of_file(Stretch bytes) {
   for (const KnownMagic& known : known_magics) {
     if (bytes.size() > known.offset && bytes.substr(known.offset).starts_with(known.magic))
       return std::string(known.answer);
@@ -87,7 +87,8 @@ std::optional<std::string> other_kind_of_file(std::string_view bytes) {
   if (bytes.starts_with("```") || bytes.starts_with("//") || bytes.starts_with("/*"))
     return "it starts with a comment or a Markdown fence, which JSON does not allow; if it is JSON, delete "
            "those lines";
-  if (bytes.size() > 2 && bytes[0] == '\x80' && bytes[1] >= 2 && bytes[1] <= 5) {
+  if (const std::string_view start = bytes.head(3);
+      start.size() > 2 && start[0] == '\x80' && start[1] >= 2 && start[1] <= 5) {
     return "it is a Python pickle that torch.save did not write; if you trust it, load it in Python and save "
            "its "
            "arrays with mstore.save_file";

@@ -2,15 +2,16 @@
 
 #include <optional>
 #include <string>
-#include <string_view>
+
+#include "formats/io/stretch.hpp"
 
 // What people most often have in place of a model. Each answer is a cause and a way out.
 namespace mstore {
 
 /// What is left where a model failed to arrive.
-std::optional<std::string> failed_download(std::string_view bytes);
+std::optional<std::string> failed_download(Stretch bytes);
 
 /// A sound file of a kind that mstore does not read.
-std::optional<std::string> other_kind_of_file(std::string_view bytes);
+std::optional<std::string> other_kind_of_file(Stretch bytes);
 
 }  // namespace mstore

@@ -1,4 +1,5 @@
 sources = files(
+  'folder/attached_file.cpp',
   'folder/layout.cpp',
   'folder/reader.cpp',
   'folder/shard_index.cpp',
@@ -12,6 +13,7 @@ sources = files(
   'io/input.cpp',
   'io/json.cpp',
   'io/output.cpp',
+  'io/unmapped_file.cpp',
   'numpy/array_header.cpp',
   'numpy/reader.cpp',
   'numpy/writer.cpp',

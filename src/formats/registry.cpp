@@ -17,12 +17,12 @@
 namespace mstore {
 namespace {
 
-std::string what_it_is(std::string_view bytes) {
+std::string what_it_is(Stretch bytes) {
   if (const std::optional<std::string> answer = failed_download(bytes)) return *answer;
   if (const std::optional<std::string> answer = other_kind_of_file(bytes)) return *answer;
   std::vector<std::string> names = {"mstore"};
   for (const Format& format : formats()) names.emplace_back(format.name);
-  return cat("it has ", bytes.size(), " bytes, starts with ", quote(bytes.substr(0, 24)),
+  return cat("it has ", bytes.size(), " bytes, starts with ", quote(bytes.head(24)),
              ", and is in none of the formats that mstore reads: ", join(names, ", "));
 }
 
@@ -69,7 +69,7 @@ const Format* format_for_extension(std::string_view extension) {
       [&](const Format& format) { return std::ranges::count(format.extensions, extension) > 0; });
 }
 
-const Format* format_of(std::string_view bytes) {
+const Format* format_of(Stretch bytes) {
   return first_format([&](const Format& format) { return format.recognise(bytes); });
 }
 

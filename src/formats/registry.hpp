@@ -13,7 +13,7 @@ struct Format {
   std::string_view name;
   /// For choosing among a folder's files, and a format to write. What is read is known by its content.
   std::vector<std::string_view> extensions;
-  bool (*recognise)(std::string_view bytes);
+  bool (*recognise)(Stretch bytes);
   /// May open further files.
   Contents (*read)(const InputFile& input, Inputs& inputs);
   /// Returns every path written. Null if the format is only read.
@@ -33,7 +33,7 @@ const Format* format_named(std::string_view name);
 const Format* format_for_extension(std::string_view extension);
 
 /// Null if no format recognises these bytes.
-const Format* format_of(std::string_view bytes);
+const Format* format_of(Stretch bytes);
 
 /// Reads a file of any foreign format, or a shard index. Otherwise it says what the file really is.
 Contents read_foreign(const InputFile& input, Inputs& inputs);

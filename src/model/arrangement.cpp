@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "model/grouping.hpp"
+#include "tensor/backing.hpp"
 #include "tensor/layout.hpp"
 
 namespace mstore {
@@ -20,22 +21,34 @@ const std::byte* at_address(std::uintptr_t address) {
 /// A group's extent, with zeros wherever no member lies.
 class MaskingReader final : public ByteReader {
  public:
-  MaskingReader(std::uintptr_t origin, std::vector<Footprint> members)
-      : origin_(origin), members_(std::move(members)) {}
+  /// `backing` is null for ordinary memory.
+  MaskingReader(const Group& group, std::vector<Footprint> members, const Backing* backing)
+      : begin_(group.begin),
+        origin_(group.begin - group.padding),
+        members_(std::move(members)),
+        backing_(backing) {}
 
   void read(std::uint64_t offset, std::span<std::byte> out) const override {
     std::memset(out.data(), 0, out.size());
     const std::uintptr_t low = origin_ + offset;
+    const std::uintptr_t high = low + out.size();
+    // The padding may lie before the start of a file.
+    const std::uintptr_t first = std::clamp(begin_, low, high);
+    std::vector<std::byte> fetched(backing_ != nullptr ? high - first : 0);
+    if (backing_ != nullptr) backing_->fetch(at_address(first), fetched);
+    const std::byte* source = backing_ != nullptr ? fetched.data() : at_address(first);
     for (const Footprint& member : members_) {
-      member.for_each_run(low, low + out.size(), [&](std::uintptr_t from, std::uintptr_t to) {
-        std::memcpy(out.data() + (from - low), at_address(from), to - from);
+      member.for_each_run(low, high, [&](std::uintptr_t from, std::uintptr_t to) {
+        std::memcpy(out.data() + (from - low), source + (from - first), to - from);
       });
     }
   }
 
  private:
+  std::uintptr_t begin_;
   std::uintptr_t origin_;
   std::vector<Footprint> members_;
+  const Backing* backing_;
 };
 
 class GatheringReader final : public ByteReader {
@@ -119,7 +132,8 @@ class Arranger {
     if (group.solid && group.padding == 0) return {size, at_address(group.begin), nullptr};
     std::vector<Footprint> members;
     for (const std::uint32_t member : group.members) members.push_back(occupants_[member].footprint);
-    return {size, nullptr, std::make_shared<MaskingReader>(group.begin - group.padding, std::move(members))};
+    const Backing* backing = backing_of(occupants_[group.members[0]].tensor->buffer().owner);
+    return {size, nullptr, std::make_shared<MaskingReader>(group, std::move(members), backing)};
   }
 
   static void place(Arrangement::Tensor& tensor, std::uint32_t storage, std::uintptr_t origin) {
@@ -139,7 +153,8 @@ class Arranger {
     for (std::size_t i = 0; i < shape.size(); ++i) shape[i] = view.strides()[i] == 0 ? 1 : shape[i];
     auto strides = std::make_unique<Dims>(contiguous_strides(shape));
     for (std::size_t i = 0; i < shape.size(); ++i) (*strides)[i] = shape[i] == 1 ? 0 : (*strides)[i];
-    const TensorView distinct = TensorView::borrow(view.data(), view.dtype(), shape, view.strides());
+    const TensorView distinct =
+        TensorView::borrow(view.data(), view.dtype(), shape, view.strides(), view.buffer().owner);
     tensor.storage = add({distinct.nbytes(), nullptr, std::make_shared<GatheringReader>(distinct)});
     tensor.strides = strides.get();
     result_.new_strides.push_back(std::move(strides));

@@ -1,6 +1,7 @@
 #include "tensor/converted_view.hpp"
 
 #include "base/text.hpp"
+#include "tensor/backing.hpp"
 #include "tensor/layout.hpp"
 
 namespace mstore {
@@ -19,7 +20,11 @@ class ConvertingReader final : public ByteReader {
 
   void read(std::uint64_t offset, std::span<std::byte> out) const override {
     const std::size_t size = info(dtype_).size();
-    gather(data_, size, shape_, byte_strides_, offset / size, out);
+    if (const Backing* backing = backing_of(owner_)) {
+      gather(*backing, data_, size, shape_, byte_strides_, offset / size, out);
+    } else {
+      gather(data_, size, shape_, byte_strides_, offset / size, out);
+    }
     apply(conversion_, dtype_, out);
   }
 

@@ -16,6 +16,8 @@ void copy_row_of(const std::byte* from, std::int64_t stride, std::size_t count, 
   }
 }
 
+}  // namespace
+
 void copy_row(const std::byte* from, std::int64_t stride, std::size_t size, std::size_t count,
               std::byte* to) {
   if (stride == static_cast<std::int64_t>(size)) {
@@ -30,8 +32,6 @@ void copy_row(const std::byte* from, std::int64_t stride, std::size_t size, std:
     default: return copy_row_of<16>(from, stride, count, to);
   }
 }
-
-}  // namespace
 
 std::optional<std::uint64_t> checked_nbytes(DType dtype, DimsView shape) {
   if (shape.size() > limits::rank) return {};

@@ -32,6 +32,9 @@ std::optional<Extent> checked_extent(DType dtype, DimsView shape, DimsView strid
 /// Whether a well-formed view at `offset` stays inside `size` bytes.
 bool view_fits(DType dtype, DimsView shape, DimsView strides, std::uint64_t offset, std::uint64_t size);
 
+/// Lays `count` elements of `size` bytes, which lie `stride` bytes apart, end to end.
+void copy_row(const std::byte* from, std::int64_t stride, std::size_t size, std::size_t count, std::byte* to);
+
 /// Fills `out` with elements in C order, from element `first` on.
 void gather(const std::byte* data, std::size_t element_size, DimsView shape, DimsView byte_strides,
             std::uint64_t first, std::span<std::byte> out);

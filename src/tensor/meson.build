@@ -1,4 +1,5 @@
 sources = files(
+  'backing.cpp',
   'converted_view.cpp',
   'dtype.cpp',
   'footprint.cpp',

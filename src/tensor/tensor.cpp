@@ -6,6 +6,7 @@
 #include "base/arithmetic.hpp"
 #include "base/text.hpp"
 #include "mstore/limits.hpp"
+#include "tensor/backing.hpp"
 #include "tensor/layout.hpp"
 #include "tensor/memory.hpp"
 #include "tensor/numbers.hpp"
@@ -108,7 +109,9 @@ void TensorView::read(std::uint64_t offset, std::span<std::byte> out) const {
   }
   if (out.empty()) return;
   if (reader_) return reader_->read(offset, out);
+  const Backing* backing = backing_of(buffer_.owner);
   if (contiguous()) {
+    if (backing != nullptr) return backing->fetch(data() + offset, out);
     std::memcpy(out.data(), data() + offset, out.size());
     return;
   }
@@ -116,6 +119,7 @@ void TensorView::read(std::uint64_t offset, std::span<std::byte> out) const {
   for (std::size_t i = 0; i < rank(); ++i) {
     byte_strides[i] = shape_[i] > 1 ? strides_[i] * static_cast<std::int64_t>(size) : 0;
   }
+  if (backing != nullptr) return gather(*backing, data(), size, shape_, byte_strides, offset / size, out);
   gather(data(), size, shape_, byte_strides, offset / size, out);
 }
 

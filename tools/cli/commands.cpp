@@ -142,8 +142,7 @@ int run_derive(const Arguments& arguments) {
   }
   for (const std::string& assignment : arguments.files) {
     const auto [name, path] = split_assignment(assignment, "--file NAME=PATH");
-    changes.attachments.files[name] =
-        Bytes(std::string(InputFile(os::File::open(os::absolute(path))).bytes()));
+    changes.attachments.files[name] = Bytes(InputFile(os::File::open(os::absolute(path))).bytes().copy());
   }
   if (arguments.graph) changes.attachments.graph = Graph::load(*arguments.graph);
   return report_commit(arguments, arguments.store().derive(arguments.first, arguments.name, changes,

@@ -32,7 +32,7 @@ Contents read_model(const InputFile& model, const InputFile* weights, Inputs& in
 
 }  // namespace
 
-bool recognise(std::string_view bytes) {
+bool recognise(Stretch bytes) {
   return is_weight_file(bytes) || bytes.starts_with(java_magic) || is_module(bytes);
 }
 

@@ -5,7 +5,7 @@
 /// What BigDL's `saveModule` writes, as one file or two.
 namespace mstore::bigdl {
 
-bool recognise(std::string_view bytes);
+bool recognise(Stretch bytes);
 /// Either of two files gives the whole.
 Contents read(const InputFile& input, Inputs& inputs);
 

@@ -3,26 +3,20 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
-#include <protozero/pbf_reader.hpp>
-
 #include <utility>
 
 #include "base/arithmetic.hpp"
 #include "base/text.hpp"
+#include "formats/io/proto_reader.hpp"
 #include "mstore/limits.hpp"
 
 namespace mstore::bigdl {
 namespace {
 
-using Message = protozero::pbf_reader;
-using Wire = protozero::pbf_wire_type;
+using Message = ProtoReader;
+using Wire = ProtoReader::Wire;
 
 enum TypeCode : std::uint8_t { int32, int64, float32, float64, text, boolean, char16, int16, byte_string };
-
-std::string_view view_of(Message& message) {
-  const protozero::data_view view = message.get_view();
-  return {view.data(), view.size()};
-}
 
 template <typename Float>
 std::string float_text(Float value) {
@@ -33,11 +27,12 @@ std::string float_text(Float value) {
 /// A repeated field's bytes: in the file if they came in one piece, else joined.
 class Joined {
  public:
-  void add(std::string_view piece) {
+  void add(Stretch piece) {
     if (first_.empty() && copy_.empty()) {
       first_ = piece;
     } else {
-      append(piece);
+      std::string scratch;
+      append(piece.read_once(scratch));
     }
   }
   template <typename T>
@@ -46,6 +41,8 @@ class Joined {
   }
   bool empty() const { return first_.empty() && copy_.empty(); }
 
+  std::string_view read() const { return first_.empty() ? copy_ : first_.read(); }
+
   Buffer take(const InputFile& input) {
     if (!first_.empty()) return input.buffer(first_);
     const auto owner = std::make_shared<std::string>(std::move(copy_));
@@ -53,9 +50,12 @@ class Joined {
   }
 
  private:
-  void append(std::string_view piece) { copy_.append(std::exchange(first_, {})).append(piece); }
+  void append(std::string_view piece) {
+    if (!first_.empty()) copy_ = std::exchange(first_, {}).copy();
+    copy_ += piece;
+  }
 
-  std::string_view first_;
+  Stretch first_;
   std::string copy_;
 };
 
@@ -125,28 +125,31 @@ class Parser {
     if (message.wire_type() != wire) fail(cat("field ", message.tag(), " of a message has the wrong type"));
     return message;
   }
-  std::string_view bytes(Message& message) const { return view_of(expect(message, Wire::length_delimited)); }
-  Message nested(Message& message) const { return expect(message, Wire::length_delimited).get_message(); }
-  std::int64_t number(Message& message) const { return expect(message, Wire::varint).get_int64(); }
+  Stretch unread(Message& message) const { return expect(message, Wire::length_delimited).value(); }
+  std::string_view bytes(Message& message) const { return unread(message).read(); }
+  Message nested(Message& message) const { return Message(unread(message)); }
+  std::int64_t number(Message& message) const {
+    return static_cast<std::int64_t>(expect(message, Wire::varint).varint());
+  }
   std::int32_t number32(Message& message) const { return static_cast<std::int32_t>(number(message)); }
 
   /// A repeated field may be packed or not.
   template <typename Add>
   void numbers(Message& message, Add&& add) const {
     if (message.wire_type() == Wire::varint) return add(number(message));
-    for (const std::int64_t value : expect(message, Wire::length_delimited).get_packed_int64()) add(value);
+    for_each_varint(unread(message), [&](std::uint64_t value) { add(static_cast<std::int64_t>(value)); });
   }
 
   template <typename Float>
   void floats(Message& message, Joined& out) const {
     if (message.wire_type() == Wire::length_delimited) {
-      const std::string_view piece = view_of(message);
+      const Stretch piece = message.value();
       if (piece.size() % sizeof(Float) != 0) fail("an array of floats ends within a number");
       out.add(piece);
-    } else if constexpr (sizeof(Float) == 4) {
-      out.add_number(expect(message, Wire::fixed32).get_fixed32());
     } else {
-      out.add_number(expect(message, Wire::fixed64).get_fixed64());
+      using Bits = std::conditional_t<sizeof(Float) == 4, std::uint32_t, std::uint64_t>;
+      const Stretch bits = expect(message, sizeof(Float) == 4 ? Wire::fixed32 : Wire::fixed64).value();
+      out.add_number(load_unaligned<Bits>(bits.read().data()));
     }
   }
 
@@ -207,7 +210,7 @@ class Parser {
           if (type == byte_string) {
             made.strings.emplace_back(Bytes(std::string(bytes(message))));
           } else {
-            made.bytes = bytes(message);
+            made.bytes = unread(message);
           }
           break;
         case 9: id = number32(message); break;
@@ -224,9 +227,12 @@ class Parser {
     return id;
   }
 
-  static bool same(const Storage& a, const Storage& b) {
-    return a.dtype == b.dtype && a.bytes == b.bytes && a.strings == b.strings &&
-           text_of({a.elements.data, a.elements.size}) == text_of({b.elements.data, b.elements.size});
+  bool same(const Storage& a, const Storage& b) const {
+    const auto as_tensor = [](const Buffer& buffer) {
+      return Value(TensorView(buffer, 0, DType::uint8, {static_cast<std::int64_t>(buffer.size)}));
+    };
+    return a.dtype == b.dtype && a.strings == b.strings && as_tensor(a.elements) == as_tensor(b.elements) &&
+           as_tensor(input_.buffer(a.bytes)) == as_tensor(input_.buffer(b.bytes));
   }
 
   /// One with no storage is null, and is left out.
@@ -282,9 +288,9 @@ class Parser {
     const auto add_floats = [&]<typename Float>(Float /*type*/, Message& from) {
       Joined joined;
       floats<Float>(from, joined);
-      const Buffer all = joined.take(input_);
-      for (std::size_t at = 0; at < all.size; at += sizeof(Float))
-        add(float_text(load_unaligned<Float>(all.data + at)));
+      const std::string_view all = joined.read();
+      for (std::size_t at = 0; at < all.size(); at += sizeof(Float))
+        add(float_text(load_unaligned<Float>(all.data() + at)));
     };
     const auto place = [&] { return index ? cat(slot, "/", *index) : slot; };
     switch (message.tag()) {
@@ -312,7 +318,7 @@ class Parser {
       case 10: add_tensor(nested(message), place(), owner.tensors); break;
       case 13:
         // A null module is written as an empty one.
-        if (const Message held = nested(message); held.length() > 0) {
+        if (const Message held = nested(message); !held.rest().empty()) {
           count(depth, slot.size());
           owner.held.emplace_back(layer(held, depth + 1)).slot = place();
         }
@@ -385,8 +391,10 @@ class Parser {
   std::size_t name_bytes_ = 0;
 };
 
+constexpr std::size_t longest_class_name = 1023;
+
 bool is_class_name(std::string_view name) {
-  return name.size() < 1024 && name.find('.') != std::string_view::npos &&
+  return name.size() <= longest_class_name && name.find('.') != std::string_view::npos &&
          std::ranges::all_of(
              name, [](unsigned char c) { return std::isalnum(c) != 0 || c == '.' || c == '_' || c == '$'; });
 }
@@ -406,26 +414,27 @@ std::optional<DType> dtype_for(std::int32_t type) {
   }
 }
 
-bool is_module(std::string_view bytes) {
+bool is_module(Stretch bytes) {
   // There is no magic number. The class is field 7, and it and all before it are length-delimited.
-  if (bytes.empty() || (bytes[0] & 7) != 2 || static_cast<unsigned char>(bytes[0]) >> 3 > 7) return false;
+  const std::string_view key = bytes.head(1);
+  if (key.empty() || (key[0] & 7) != 2 || static_cast<unsigned char>(key[0]) >> 3 > 7) return false;
   try {
-    Message message(bytes.data(), bytes.size());
+    Message message(bytes);
     for (std::size_t i = 0; i <= most_items && message.next(); ++i) {
       if (message.wire_type() != Wire::length_delimited || message.tag() > 7) return false;
-      if (message.tag() == 7) return is_class_name(view_of(message));
+      if (message.tag() == 7) return is_class_name(message.value().head(longest_class_name + 1));
       message.skip();
     }
   } catch (const protozero::exception&) {
     // It may be cut short, which `parse_module` reports.
   }
-  return bytes.substr(0, 1 << 16).find("com.intel.analytics.") != std::string_view::npos;
+  return bytes.head(1 << 16).find("com.intel.analytics.") != std::string_view::npos;
 }
 
 Layer parse_module(const InputFile& input, Storages& storages) {
   Parser parser(input, storages);
   try {
-    return parser.layer(Message(input.bytes().data(), input.bytes().size()), 0);
+    return parser.layer(Message(input.bytes()), 0);
   } catch (const protozero::exception& error) {
     parser.fail(cat("its protobuf is malformed (", error.what(), ")"));
   }

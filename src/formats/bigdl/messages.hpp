@@ -22,7 +22,7 @@ struct Storage {
   Buffer elements;
   std::vector<Value> strings;
   /// A quantised tensor has its values here, its row statistics in `elements`, and a descriptor.
-  std::string_view bytes;
+  Stretch bytes;
   std::vector<std::int64_t> descriptor;
 };
 
@@ -66,7 +66,7 @@ struct Layer {
 /// Empty for a type that is no number.
 std::optional<DType> dtype_for(std::int32_t type);
 
-bool is_module(std::string_view bytes);
+bool is_module(Stretch bytes);
 
 /// Also adds to `storages` every one whose data the file holds.
 Layer parse_module(const InputFile& input, Storages& storages);

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <boost/uuid/detail/md5.hpp>
-#include <cstring>
 #include <filesystem>
 
 #include "base/report.hpp"
@@ -22,11 +21,13 @@ constexpr std::array<std::optional<DType>, 10> weight_types = {
     DType::float32, DType::float64, DType::uint16, DType::boolean, std::nullopt,
     DType::int32,   DType::int16,   DType::int64,  std::nullopt,   DType::int8};
 
-std::string md5_of(std::string_view bytes) {
-  constexpr std::size_t step = 16 << 20;
+std::string md5_of(Stretch bytes) {
+  constexpr std::size_t step = 1 << 20;
+  std::string scratch;
   boost::uuids::detail::md5 hash;
   for (std::size_t done = 0; done < bytes.size(); done += step) {
-    hash.process_bytes(bytes.data() + done, std::min(step, bytes.size() - done));
+    const std::string_view piece = bytes.substr(done, step).read_through(scratch);
+    hash.process_bytes(piece.data(), piece.size());
     report_progress({"verifying", done, bytes.size()});
   }
   boost::uuids::detail::md5::digest_type words;
@@ -49,8 +50,9 @@ class WeightReader {
       const std::int32_t id = integer("a storage's id");
       if (!storages.emplace(id, storage()).second) damaged(cat("two storages have the id ", id));
     }
-    const std::string_view covered = input_.bytes().substr(0, position_);
-    if (take(length("the checksum's length"), "its checksum") != md5_of(covered)) damaged("it fails its MD5");
+    const Stretch covered = input_.bytes().substr(0, position_);
+    if (take(length("the checksum's length"), "its checksum").read() != md5_of(covered))
+      damaged("it fails its MD5");
   }
 
  private:
@@ -58,15 +60,15 @@ class WeightReader {
     input_.fail(cat(cause, "; it is damaged, so copy or save it again"));
   }
 
-  std::string_view take(std::uint64_t size, std::string_view what) {
-    const std::string_view part = input_.slice(position_, size, what);
+  Stretch take(std::uint64_t size, std::string_view what) {
+    const Stretch part = input_.slice(position_, size, what);
     position_ += size;
     return part;
   }
 
   std::int32_t integer(std::string_view what) {
     std::uint32_t value = 0;
-    for (const char byte : take(4, what)) value = value << 8 | static_cast<unsigned char>(byte);
+    for (const char byte : take(4, what).read()) value = value << 8 | static_cast<unsigned char>(byte);
     return static_cast<std::int32_t>(value);
   }
 
@@ -85,14 +87,14 @@ class WeightReader {
     Storage made{weight_types.at(static_cast<std::size_t>(code))};
     const std::uint64_t count = length("a storage's length", code == text_code || code == byte_string_code);
     if (made.dtype) {
-      const std::string_view stored = take(count * info(*made.dtype).size(), "a storage");
+      const Stretch stored = take(count * info(*made.dtype).size(), "a storage");
       made.elements = allocate(stored.size(), true);
-      std::memcpy(made.elements.data, stored.data(), stored.size());
+      input_.file().read(input_.offset_of(stored.begin_address()), {made.elements.data, made.elements.size});
       apply({.swap_bytes = true}, *made.dtype, {made.elements.data, made.elements.size});
       return made;
     }
     for (std::uint64_t i = 0; i < count; ++i) {
-      std::string item(take(length("a string's length"), "a string"));
+      std::string item(take(length("a string's length"), "a string").read());
       made.strings.push_back(code == text_code ? Value(std::move(item)) : Value(Bytes(std::move(item))));
     }
     return made;
@@ -108,7 +110,7 @@ bool names_weight_file(const std::string& path) {
     if (!os::status(path).value_or(os::Status()).is_regular()) return false;
     std::string start(weight_magic.size(), '\0');
     os::File::open(path).read(0, std::as_writable_bytes(std::span(start)));
-    return is_weight_file(start);
+    return is_weight_file(Stretch(start));
   } catch (const Error&) {
     return false;
   }
@@ -116,7 +118,7 @@ bool names_weight_file(const std::string& path) {
 
 }  // namespace
 
-bool is_weight_file(std::string_view bytes) {
+bool is_weight_file(Stretch bytes) {
   return bytes.starts_with(weight_magic);
 }
 

@@ -5,7 +5,7 @@
 // The second file of a model saved in two. Neither records the other's name.
 namespace mstore::bigdl {
 
-bool is_weight_file(std::string_view bytes);
+bool is_weight_file(Stretch bytes);
 
 /// The weight file in the model's folder that has its stem, or else the only one there.
 std::string find_weight_file(const InputFile& model);

@@ -3,6 +3,7 @@
 
 #include "base/report.hpp"
 #include "base/text.hpp"
+#include "formats/folder/attached_file.hpp"
 #include "formats/folder/folder.hpp"
 #include "formats/folder/layout.hpp"
 #include "formats/folder/shard_index.hpp"
@@ -26,24 +27,12 @@ std::string export_name(std::string_view name, std::string_view format) {
 
 /// The index of an export, whose shards are safetensors whatever these were.
 Bytes export_index(const InputFile& input) {
-  const ShardIndex index(input.bytes(), input.path());
+  const ShardIndex index(input.bytes().read(), input.path());
   ShardIndex::WeightMap shards = index.weight_map();
   for (auto& [tensor, shard] : shards) {
     if (!shard.ends_with(".safetensors")) shard = safetensors_name(shard);
   }
-  return Bytes(shards == index.weight_map() ? std::string(input.bytes()) : index.with_shards(shards));
-}
-
-Bytes read_whole(const std::string& path) {
-  const os::File file = os::File::open(path);
-  const std::uint64_t size = file.status().size;
-  if (size > (1 << 20)) {
-    const auto mapping = os::Mapping::of(file, size, os::Access::read_only);
-    return {text_of(mapping->bytes()), mapping};
-  }
-  std::string bytes(size, '\0');
-  file.read(0, std::as_writable_bytes(std::span(bytes)));
-  return Bytes(std::move(bytes));
+  return Bytes(shards == index.weight_map() ? input.bytes().copy() : index.with_shards(shards));
 }
 
 class FolderReader {
@@ -62,9 +51,12 @@ class FolderReader {
     }
     std::set<std::string> used;
     for (const InputFile& input : inputs_.files()) used.insert(input.path().substr(root_.size() + 1));
-    for (const std::string& name : used) whole_.attachments.files.erase(name);
+    for (const std::string& name : used) attached_.erase(name);
     for (std::vector<std::string>* names : {&skipped_, &large_})
       std::erase_if(*names, [&](const std::string& name) { return used.contains(name); });
+    for (const auto& [name, file] : attached_) {
+      if (!readers_files_.contains(name)) file.add_to(whole_, name);
+    }
     for (auto& [name, bytes] : readers_files_) whole_.attachments.files[name] = std::move(bytes);
     if (!skipped_.empty()) report_warning(cat("skipped in ", quote(root_), ": ", quote_some(skipped_)));
     if (!large_.empty())
@@ -142,7 +134,7 @@ class FolderReader {
   bool holds_named_tensors(const std::string& relative) {
     std::string refusal = cat(quote(relative), " is not a dict of tensors, so name the file itself");
     try {
-      Inputs trial;
+      Inputs trial(inputs_.reading());
       const Value tree = read_shard(trial.open(path_of(relative)), trial).tree;
       bool any = false;
       for_each_tensor(tree, [&](const TensorView& /*tensor*/) { any = true; });
@@ -166,7 +158,7 @@ class FolderReader {
         if (best != nullptr && weights_stem(name) == weights_stem(best->front()) &&
             weights_stem(name) != "model") {
           skipped_.push_back(relative);
-        } else if (attach(relative); whole_.attachments.files[relative].view().size() > large_attachment) {
+        } else if (attach(relative); attached_.at(relative).size() > large_attachment) {
           large_.push_back(relative);
         }
       }
@@ -179,11 +171,11 @@ class FolderReader {
   }
 
   void attach(const std::string& relative) {
-    if (whole_.attachments.files.size() >= most_files) {
+    if (attached_.size() >= most_files) {
       throw UnsupportedError(
           cat(quote(root_), " passes the limit of ", most_files, " files; choose some with select"));
     }
-    whole_.attachments.files[relative] = read_whole(path_of(relative));
+    attached_.try_emplace(relative, path_of(relative), inputs_.reading(), attached_descriptors_);
   }
 
   /// Reads the first of a folder's `best` files, and refuses if that leaves others unread.
@@ -239,7 +231,7 @@ class FolderReader {
   void take_graph(const std::string& weights, Contents& part) {
     whole_.attachments.graph = std::move(part.attachments.graph);
     const std::optional<std::string> symbol = mxnet::symbol_path_for(weights);
-    if (symbol && !whole_.attachments.graph && whole_.attachments.files.erase(*symbol) > 0)
+    if (symbol && !whole_.attachments.graph && attached_.erase(*symbol) > 0)
       mxnet::attach_symbol(path_of(weights), whole_);
   }
 
@@ -247,6 +239,8 @@ class FolderReader {
   const Globs& select_;
   Inputs& inputs_;
   Contents whole_;
+  std::map<std::string, AttachedFile> attached_;
+  std::size_t attached_descriptors_ = 0;
   /// What the formats' readers attach, which may be named like a file that they used.
   std::map<std::string, Bytes> readers_files_;
   FolderLayout layout_;

@@ -20,7 +20,7 @@ class ShardJoiner {
   ShardJoiner(const InputFile& index, Inputs& inputs) : index_(index), inputs_(inputs) {}
 
   Contents run() {
-    const ShardIndex parsed(index_.bytes(), index_.path());
+    const ShardIndex parsed(index_.bytes().read(), index_.path());
     for (const auto& [tensor, shard_name] : parsed.weight_map()) {
       if (!shards_.contains(shard_name)) shards_[shard_name] = load(shard_name);
       auto found = shards_[shard_name].extract(tensor);
@@ -85,11 +85,12 @@ class ShardJoiner {
 
 }  // namespace
 
-bool looks_like_json(std::string_view bytes) {
+bool looks_like_json(Stretch bytes) {
   // Byte order marks and UTF-16 pass, for the parser to accept or to name.
   using namespace std::string_view_literals;
-  const std::size_t first = bytes.substr(0, 4096).find_first_not_of(" \t\r\n\xef\xbb\xbf\xff\xfe\0"sv);
-  return first != std::string_view::npos && bytes[first] == '{';
+  const std::string_view start = bytes.head(4096);
+  const std::size_t first = start.find_first_not_of(" \t\r\n\xef\xbb\xbf\xff\xfe\0"sv);
+  return first != std::string_view::npos && start[first] == '{';
 }
 
 ShardIndex::ShardIndex(std::string_view text, const std::string& origin)

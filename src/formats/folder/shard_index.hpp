@@ -10,7 +10,7 @@
 // A JSON file whose "weight_map" gives the shard that holds each tensor.
 namespace mstore {
 
-bool looks_like_json(std::string_view bytes);
+bool looks_like_json(Stretch bytes);
 
 class ShardIndex {
  public:

@@ -8,7 +8,7 @@ namespace mstore::gguf {
 inline constexpr std::string_view magic = "GGUF";
 inline constexpr std::string_view quantized_kind = "gguf.quantized";
 
-bool recognise(std::string_view bytes);
+bool recognise(Stretch bytes);
 /// Any part of a split model gives the whole.
 Contents read(const InputFile& input, Inputs& inputs);
 void write_tree(const std::string& path, Value tree, const Dict& metadata);

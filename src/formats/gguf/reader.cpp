@@ -48,8 +48,7 @@ Value tensor_at(const InputFile& input, std::uint64_t offset, const TensorRecord
     throw Malformed("the ", type.name, " tensor ", quote(record.name), " has the shape ",
                     shape_text(record.shape));
   // Writers do not pad a file for an empty tensor at its end.
-  const std::string_view bytes =
-      input.slice(*nbytes == 0 ? 0 : offset, *nbytes, "the tensor " + quote(record.name));
+  const Stretch bytes = input.slice(*nbytes == 0 ? 0 : offset, *nbytes, "the tensor " + quote(record.name));
   TensorView tensor(input.buffer(bytes), 0, dtype, shape);
   if (type.dtype) return tensor;
   return Composite{
@@ -131,7 +130,7 @@ Part join_parts(const InputFile& given, const Part& given_part, Inputs& inputs) 
 
 }  // namespace
 
-bool recognise(std::string_view bytes) {
+bool recognise(Stretch bytes) {
   return bytes.starts_with(magic);
 }
 

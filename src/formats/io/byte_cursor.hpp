@@ -5,6 +5,7 @@
 
 #include "base/arithmetic.hpp"
 #include "formats/io/refusal.hpp"
+#include "formats/io/stretch.hpp"
 #include "mstore/tensor.hpp"
 
 namespace mstore {
@@ -13,15 +14,15 @@ namespace mstore {
 class ByteCursor {
  public:
   /// `what` is the part being read, as in "its header".
-  ByteCursor(std::string_view bytes, std::string_view what, std::uint64_t position = 0)
-      : bytes_(bytes), what_(what) {
-    take(position);
+  ByteCursor(Stretch bytes, std::string_view what, std::uint64_t position = 0) : bytes_(bytes), what_(what) {
+    pass(position);
   }
 
   std::uint64_t position() const { return position_; }
-  std::string_view rest() const { return bytes_.substr(position_); }
+  Stretch rest() const { return bytes_.substr(position_); }
 
-  std::string_view take(std::uint64_t length) {
+  /// Moves past bytes without reading them.
+  Stretch pass(std::uint64_t length) {
     if (!fits(position_, length, bytes_.size())) {
       add_saturating(length, position_);
       throw Malformed("it has ", bytes_.size(), " bytes, and needs ", length, " for ", what_);
@@ -29,6 +30,7 @@ class ByteCursor {
     position_ += length;
     return bytes_.substr(position_ - length, length);
   }
+  std::string_view take(std::uint64_t length) { return pass(length).read(); }
   template <typename T>
   T number() {
     return load_unaligned<T>(take(sizeof(T)).data());
@@ -40,7 +42,7 @@ class ByteCursor {
   }
 
  private:
-  std::string_view bytes_;
+  Stretch bytes_;
   std::string_view what_;
   std::uint64_t position_ = 0;
 };

@@ -17,28 +17,30 @@ struct ConvertedInput final : ByteReader {
   TensorView values;
 };
 
-const std::byte* end_of(std::string_view bytes) {
-  return bytes_of(bytes).data() + bytes.size();
-}
-
-bool starts_by(std::string_view bytes, const std::byte* address) {
-  return std::less_equal<>()(bytes_of(bytes).data(), address);
+bool starts_by(Stretch bytes, const std::byte* address) {
+  return std::less_equal<>()(bytes.begin_address(), address);
 }
 
 }  // namespace
 
-InputFile::InputFile(os::File file)
-    : file_(std::move(file)), mapping_(os::Mapping::of(file_, file_.status().size, os::Access::read_only)) {}
-
-std::string_view InputFile::bytes() const {
-  return text_of(mapping_->bytes());
+InputFile::InputFile(os::File file, Reading reading) : file_(std::make_shared<os::File>(std::move(file))) {
+  if (reading == Reading::mapped) {
+    auto mapping = os::Mapping::of(*file_, file_->status().size, os::Access::read_only);
+    bytes_ = text_of(mapping->bytes());
+    owner_ = std::move(mapping);
+  } else {
+    auto unmapped = std::make_shared<UnmappedFile>(file_);
+    unmapped_ = unmapped.get();
+    bytes_ = Stretch(*unmapped);
+    owner_ = owner_for(std::move(unmapped));
+  }
 }
 
 void InputFile::fail(const std::string& cause) const {
   throw FormatError(cat("cannot read ", quote(path()), ": ", cause));
 }
 
-std::string_view InputFile::slice(std::uint64_t offset, std::uint64_t length, std::string_view what) const {
+Stretch InputFile::slice(std::uint64_t offset, std::uint64_t length, std::string_view what) const {
   if (!fits(offset, length, bytes().size())) {
     std::uint64_t needed = offset;
     add_saturating(needed, length);
@@ -48,18 +50,27 @@ std::string_view InputFile::slice(std::uint64_t offset, std::uint64_t length, st
   return bytes().substr(offset, length);
 }
 
-Buffer InputFile::buffer(std::string_view part) const {
-  return {mapping_, mapping_->data() + (part.data() - bytes().data()), part.size()};
+Buffer InputFile::buffer(Stretch part) const {
+  return {owner_, const_cast<std::byte*>(part.begin_address()), part.size()};
+}
+
+void InputFile::forget_what_was_read() {
+  if (unmapped_ != nullptr) unmapped_->forget();
 }
 
 const InputFile& Inputs::add(os::File file) {
-  const InputFile& input = files_.emplace_back(std::move(file));
-  if (!input.bytes().empty()) files_by_end_.emplace(end_of(input.bytes()), &input);
+  const InputFile& input = files_.emplace_back(std::move(file), reading_);
+  if (!input.bytes().empty()) files_by_end_.emplace(input.bytes().end_address(), &input);
   return input;
 }
 
-void Inputs::add_member(const StoredMember& member) {
-  if (!member.bytes.empty()) members_by_end_.emplace(end_of(member.bytes), member);
+void Inputs::add_member(StoredMember member) {
+  const std::byte* end = member.bytes.end_address();
+  if (!member.bytes.empty()) members_by_end_.emplace(end, std::move(member));
+}
+
+void Inputs::forget_what_was_read() {
+  for (InputFile& input : files_) input.forget_what_was_read();
 }
 
 std::vector<const StoredMember*> Inputs::members() const {

@@ -8,47 +8,65 @@
 #include <string_view>
 #include <vector>
 
+#include "formats/io/stretch.hpp"
+#include "model/storage_data.hpp"
 #include "mstore/model.hpp"
 #include "os/mapping.hpp"
 #include "tensor/numbers.hpp"
 
 namespace mstore {
 
-/// A foreign file, mapped read-only.
+enum class Reading : std::uint8_t { mapped, unmapped };
+
+/// A foreign file.
 class InputFile {
  public:
-  explicit InputFile(os::File file);
+  explicit InputFile(os::File file, Reading reading = Reading::unmapped);
 
-  const os::File& file() const { return file_; }
-  const std::string& path() const { return file_.path(); }
-  std::string_view bytes() const;
+  const os::File& file() const { return *file_; }
+  const std::string& path() const { return file_->path(); }
+  Stretch bytes() const { return bytes_; }
+  std::uint64_t offset_of(const std::byte* address) const {
+    return static_cast<std::uint64_t>(address - bytes_.begin_address());
+  }
 
   /// Throws a `FormatError` that names the file.
   [[noreturn]] void fail(const std::string& cause) const;
   /// Fails with both sizes if the file ends before these bytes do.
-  std::string_view slice(std::uint64_t offset, std::uint64_t length, std::string_view what) const;
+  Stretch slice(std::uint64_t offset, std::uint64_t length, std::string_view what) const;
   /// Part of the file as a buffer of its own, so that its tensors are compacted with no neighbour's.
-  Buffer buffer(std::string_view part) const;
+  /// Unless the file is mapped, only `TensorView::read` can reach its bytes.
+  Buffer buffer(Stretch part) const;
+  /// Frees what `Stretch::read` has kept.
+  void forget_what_was_read();
 
  private:
-  os::File file_;
-  std::shared_ptr<os::Mapping> mapping_;
+  std::shared_ptr<const os::File> file_;
+  /// The mapping, or else `unmapped_`.
+  std::shared_ptr<const void> owner_;
+  UnmappedFile* unmapped_ = nullptr;
+  Stretch bytes_;
 };
 
 /// A zip member that is used in place. Its CRC is checked only on request, since that reads all of it.
 struct StoredMember {
   const InputFile* file;
-  std::string_view name;
-  std::string_view bytes;
+  std::string name;
+  Stretch bytes;
   std::uint32_t crc;
 };
 
 /// The files that one model is read from.
 class Inputs {
  public:
+  explicit Inputs(Reading reading = Reading::unmapped) : reading_(reading) {}
+
+  Reading reading() const { return reading_; }
   const InputFile& add(os::File file);
   const InputFile& open(const std::string& path) { return add(os::File::open(path)); }
-  void add_member(const StoredMember& member);
+  void add_member(StoredMember member);
+  /// Once every file is parsed.
+  void forget_what_was_read();
 
   const std::deque<InputFile>& files() const { return files_; }
   std::vector<const StoredMember*> members() const;
@@ -57,6 +75,7 @@ class Inputs {
   const StoredMember* member_at(const std::byte* address) const;
 
  private:
+  Reading reading_;
   std::deque<InputFile> files_;
   /// By where their bytes end.
   std::map<const std::byte*, const InputFile*> files_by_end_;
@@ -70,6 +89,8 @@ struct Contents {
   Attachments attachments;
   /// The files have a checksum for every tensor.
   bool checksummed = false;
+  /// More attached files, which are read on use.
+  std::map<std::string, StorageData> unread_files;
 };
 
 /// `tensor` with its values converted as they are read. `address_in_input` still finds it.

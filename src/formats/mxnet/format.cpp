@@ -10,20 +10,20 @@ namespace mstore::mxnet {
 namespace {
 
 /// A file cut short within its magic counts, so that it is reported as such.
-bool is_params(std::string_view bytes) {
+bool is_params(Stretch bytes) {
   const std::string_view magic = text_of(std::as_bytes(std::span(&list_magic, 1)));
-  return !bytes.empty() && magic.starts_with(bytes.substr(0, magic.size()));
+  return !bytes.empty() && magic.starts_with(bytes.head(magic.size()));
 }
 
 /// A shard index may name a tensor "nodes", and a symbol may name a node "weight_map".
-bool is_symbol(std::string_view bytes) {
-  const auto has = [&](std::string_view word) { return bytes.find(word) != std::string_view::npos; };
+bool is_symbol(Stretch bytes) {
+  const auto has = [&](std::string_view word) { return bytes.read().find(word) != std::string_view::npos; };
   return looks_like_json(bytes) && has(R"("nodes")") && (has(R"("arg_nodes")") || !has(R"("weight_map")"));
 }
 
 }  // namespace
 
-bool recognise(std::string_view bytes) {
+bool recognise(Stretch bytes) {
   return is_params(bytes) || is_symbol(bytes);
 }
 

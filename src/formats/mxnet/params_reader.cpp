@@ -37,7 +37,7 @@ class ParamsReader {
     list.named = names == count;
     for (std::uint64_t i = 0; i < names; ++i) {
       const auto length = number<std::uint64_t>(cat("the length of name ", i));
-      const std::string_view name = take(length, cat("name ", i));
+      const std::string_view name = take(length, cat("name ", i)).read();
       if (length > limits::name_bytes || !is_utf8(std::string(name)))
         fail(at_ - length, cat("name ", i, " is not UTF-8 text of at most ", limits::name_bytes, " bytes"));
       if (keep) list.arrays[i].name = name;
@@ -52,14 +52,14 @@ class ParamsReader {
   }
   std::string its(std::string_view part) const { return cat("the ", part, " of array ", index_); }
 
-  std::string_view take(std::uint64_t length, std::string_view what) {
-    const std::string_view bytes = input_.slice(at_, length, what);
+  Stretch take(std::uint64_t length, std::string_view what) {
+    const Stretch bytes = input_.slice(at_, length, what);
     at_ += length;
     return bytes;
   }
   template <typename T>
   T number(std::string_view what) {
-    return load_unaligned<T>(take(sizeof(T), what).data());
+    return load_unaligned<T>(take(sizeof(T), what).read().data());
   }
 
   /// Follows a rank that has just been read.

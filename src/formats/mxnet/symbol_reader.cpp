@@ -183,7 +183,7 @@ Graph parse_symbol(std::string_view text, const std::string& origin, graph::Regi
 }  // namespace
 
 Graph read_symbol(const InputFile& input) {
-  return parse_symbol(input.bytes(), input.path(), graph::Registrations::ignore);
+  return parse_symbol(input.bytes().read(), input.path(), graph::Registrations::ignore);
 }
 
 }  // namespace mstore::mxnet
@@ -194,5 +194,5 @@ mstore::Graph mstore::Graph::from_json(std::string_view text) {
 
 mstore::Graph mstore::Graph::load(const std::filesystem::path& path) {
   const InputFile input(os::File::open(os::absolute(path)));
-  return mxnet::parse_symbol(input.bytes(), input.path(), graph::Registrations::use);
+  return mxnet::parse_symbol(input.bytes().read(), input.path(), graph::Registrations::use);
 }

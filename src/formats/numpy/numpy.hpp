@@ -5,7 +5,7 @@
 /// One array, which is the whole tree.
 namespace mstore::npy {
 
-bool recognise(std::string_view bytes);
+bool recognise(Stretch bytes);
 Contents read(const InputFile& input, Inputs& inputs);
 std::vector<std::string> write(const Model& model, const std::string& path);
 
@@ -14,7 +14,7 @@ std::vector<std::string> write(const Model& model, const std::string& path);
 /// A zip of named arrays. MXNet 2.0's flavour adds bfloat16 and sparse arrays.
 namespace mstore::npz {
 
-bool recognise(std::string_view bytes);
+bool recognise(Stretch bytes);
 Contents read(const InputFile& input, Inputs& inputs);
 std::vector<std::string> write(const Model& model, const std::string& path);
 

@@ -10,14 +10,14 @@
 
 namespace mstore::npy {
 
-bool recognise(std::string_view bytes) {
+bool recognise(Stretch bytes) {
   return bytes.starts_with(magic);
 }
 
 Contents read(const InputFile& input, Inputs& /*inputs*/) {
-  const std::string_view bytes = input.bytes();
-  const ArrayHeader header = parse_header(bytes);
-  const std::string_view elements = bytes.substr(data_offset(bytes));
+  const std::uint64_t start = data_offset(input.bytes().head(preamble_size));
+  const ArrayHeader header = parse_header(input.bytes().head(start));
+  const Stretch elements = input.bytes().substr(start);
   const std::uint64_t size = checked_nbytes(header.dtype, header.shape).value_or(UINT64_MAX);
   if (size < elements.size() && recognise(elements.substr(size)))
     throw Unholdable("it holds several arrays, one after another; save them together with numpy.savez");
@@ -88,7 +88,7 @@ Composite read_sparse(zip::Input& archive, const MemberFolder& folder) {
   const zip::Entry& entry = *folder.at("format.npy");
   const std::uint64_t start = npy::data_offset(archive.head(entry, npy::preamble_size));
   const std::string bytes = archive.head(entry, start + 64);
-  std::string format(ByteCursor(bytes, "a sparse array's format", start).rest());
+  std::string format(ByteCursor(Stretch(bytes), "a sparse array's format", start).rest().read());
   std::erase(format, '\0');
   const bool compressed = folder.contains("indptr.npy");
   if (format != (compressed ? "csr" : "row_sparse")) {
@@ -108,7 +108,7 @@ Composite read_sparse(zip::Input& archive, const MemberFolder& folder) {
 
 }  // namespace
 
-bool recognise(std::string_view bytes) {
+bool recognise(Stretch bytes) {
   return bytes.starts_with(zip::signature::end) || zip::holds(bytes, member_suffix);
 }
 

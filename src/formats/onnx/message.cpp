@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <protozero/buffer_string.hpp>
-#include <protozero/pbf_reader.hpp>
 #include <protozero/varint.hpp>
 
 #include "base/arithmetic.hpp"
+#include "formats/io/proto_reader.hpp"
 #include "formats/io/refusal.hpp"
 
 namespace mstore::onnx {
@@ -47,16 +47,16 @@ constexpr auto nestings = std::to_array<Nesting>({
 });
 
 /// The start of the first such field, for use in a name.
-std::string_view first_text(std::string_view message, std::uint32_t tag) {
-  std::string_view found;
+std::string_view first_text(Stretch message, std::uint32_t tag) {
+  Stretch found;
   for_each_field(message, [&](const Field& field) {
     if (field.tag == tag && field.is_delimited && found.empty()) found = field.payload;
   });
-  return found.substr(0, 1024);
+  return found.head(1024);
 }
 
 /// An attribute's tensor is named after its node's first output, and a Constant's value is that output.
-std::string name_within(Proto kind, std::string_view message, const std::string& outer) {
+std::string name_within(Proto kind, Stretch message, const std::string& outer) {
   constexpr std::uint32_t node_output = 2;
   constexpr std::uint32_t attribute_name = 1;
   if (kind == Proto::node) return std::string(first_text(message, node_output));
@@ -65,7 +65,7 @@ std::string name_within(Proto kind, std::string_view message, const std::string&
   return name == "value" ? outer : cat(outer, outer.empty() ? "" : ".", name);
 }
 
-Message rewrite_within(Proto kind, std::string_view message, const std::string& outer, std::size_t depth,
+Message rewrite_within(Proto kind, Stretch message, const std::string& outer, std::size_t depth,
                        const TensorRewrite& rewrite) {
   if (depth > deepest_message)
     throw Unholdable("its graphs are nested deeper than the limit of ", deepest_message, " messages");
@@ -75,7 +75,7 @@ Message rewrite_within(Proto kind, std::string_view message, const std::string& 
     const auto* nesting = std::ranges::find_if(
         nestings, [&](const Nesting& known) { return known.outer == kind && known.tag == field.tag; });
     if (nesting == nestings.end() || !field.is_delimited) {
-      out.text += field.whole;
+      out.text += field.whole.read();
     } else if (nesting->inner == Proto::tensor) {
       out.add_message(field.tag, rewrite(field.payload, place));
     } else {
@@ -94,23 +94,15 @@ void add_key_and_varint(std::string& out, std::uint32_t tag, protozero::pbf_wire
 
 }  // namespace
 
-void for_each_field(std::string_view message, const std::function<void(const Field&)>& visit) {
-  protozero::pbf_reader reader(message.data(), message.size());
-  const auto here = [&] { return message.data() + (message.size() - reader.length()); };
+void for_each_field(Stretch message, const std::function<void(const Field&)>& visit) {
+  ProtoReader reader(message);
   try {
-    for (const char* start = here(); reader.next(); start = here()) {
-      Field field{reader.tag(), reader.has_wire_type(protozero::pbf_wire_type::varint),
-                  reader.has_wire_type(protozero::pbf_wire_type::length_delimited)};
-      const char* value = here();
-      if (field.is_delimited) {
-        value = reader.get_view().data();
-      } else if (field.is_varint) {
-        field.number = reader.get_uint64();
-      } else {
-        reader.skip();
-      }
-      field.payload = {value, here()};
-      field.whole = {start, here()};
+    for (Stretch start = message; reader.next(); start = reader.rest()) {
+      Field field{reader.tag(), reader.wire_type() == ProtoReader::Wire::varint,
+                  reader.wire_type() == ProtoReader::Wire::length_delimited};
+      if (field.is_varint) field.number = ProtoReader(reader).varint();
+      field.payload = reader.value();
+      field.whole = start.substr(0, start.size() - reader.rest().size());
       visit(field);
     }
   } catch (const protozero::end_of_buffer_exception&) {
@@ -120,10 +112,10 @@ void for_each_field(std::string_view message, const std::function<void(const Fie
   }
 }
 
-std::pair<std::string, std::string> read_entry(std::string_view message) {
+std::pair<std::string, std::string> read_entry(Stretch message) {
   std::pair<std::string, std::string> entry;
   for_each_field(message, [&](const Field& field) {
-    if (field.tag <= 2) (field.tag == 1 ? entry.first : entry.second) = field.payload;
+    if (field.tag <= 2) (field.tag == 1 ? entry.first : entry.second) = field.payload.read();
   });
   return entry;
 }
@@ -158,7 +150,7 @@ void Message::add_message(std::uint32_t tag, Message inner) {
   add_saturating(tensor_bytes, inner.tensor_bytes);
 }
 
-Message rewrite_tensors(std::string_view model, const TensorRewrite& rewrite) {
+Message rewrite_tensors(Stretch model, const TensorRewrite& rewrite) {
   return rewrite_within(Proto::model, model, "", 0, rewrite);
 }
 

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "formats/io/stretch.hpp"
 #include "mstore/tensor.hpp"
 
 // Rewriting a ModelProto's tensors. Every other field, known or not, is copied as it stands.
@@ -26,14 +27,14 @@ struct Field {
   /// A varint's value.
   std::uint64_t number = 0;
   /// The encoded value, less any length.
-  std::string_view payload;
+  Stretch payload;
   /// With its key.
-  std::string_view whole;
+  Stretch whole;
 };
 
-void for_each_field(std::string_view message, const std::function<void(const Field&)>& visit);
+void for_each_field(Stretch message, const std::function<void(const Field&)>& visit);
 /// The key and value of a StringStringEntryProto.
-std::pair<std::string, std::string> read_entry(std::string_view message);
+std::pair<std::string, std::string> read_entry(Stretch message);
 
 /// A message being written. Its tensors are only referred to, so that they can be streamed out.
 struct Message {
@@ -57,9 +58,9 @@ struct TensorPlace {
   bool top = false;
 };
 
-using TensorRewrite = std::function<Message(std::string_view tensor, const TensorPlace& place)>;
+using TensorRewrite = std::function<Message(Stretch tensor, const TensorPlace& place)>;
 
 /// Replaces every TensorProto, in subgraphs, attributes, functions and training graphs too.
-Message rewrite_tensors(std::string_view model, const TensorRewrite& rewrite);
+Message rewrite_tensors(Stretch model, const TensorRewrite& rewrite);
 
 }  // namespace mstore::onnx

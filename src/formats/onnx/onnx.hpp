@@ -11,7 +11,7 @@ namespace mstore::onnx {
 
 inline constexpr std::string_view skeleton_name = "model.onnx";
 
-bool recognise(std::string_view bytes);
+bool recognise(Stretch bytes);
 Contents read(const InputFile& input, Inputs& inputs);
 
 /// Whether `bytes` is a model that marks some tensor as external, and gives no offset or length for any.

@@ -1,10 +1,10 @@
 #include <charconv>
 #include <filesystem>
-#include <protozero/pbf_reader.hpp>
 #include <unordered_map>
 #include <unordered_set>
 
 #include "formats/io/byte_cursor.hpp"
+#include "formats/io/proto_reader.hpp"
 #include "formats/onnx/onnx.hpp"
 #include "formats/onnx/tensor_proto.hpp"
 #include "mstore/limits.hpp"
@@ -96,18 +96,17 @@ class TensorNames {
 
 }  // namespace
 
-bool recognise(std::string_view bytes) {
+bool recognise(Stretch bytes) {
   // There is no magic: look for an IR version, then only a model's own fields until its graph.
   constexpr std::uint32_t model_version = 5;
-  protozero::pbf_reader reader(bytes.data(), bytes.size());
+  using Wire = ProtoReader::Wire;
+  ProtoReader reader(bytes);
   try {
     if (!reader.next() || reader.tag() != model_field::ir_version) return false;
-    if (!reader.has_wire_type(protozero::pbf_wire_type::varint) || reader.get_uint64() > 127) return false;
+    if (reader.wire_type() != Wire::varint || reader.varint() > 127) return false;
     while (reader.next()) {
       const std::uint32_t tag = reader.tag();
-      if (!reader.has_wire_type(tag == model_version ? protozero::pbf_wire_type::varint
-                                                     : protozero::pbf_wire_type::length_delimited))
-        return false;
+      if (reader.wire_type() != (tag == model_version ? Wire::varint : Wire::length_delimited)) return false;
       if (tag == model_field::graph) return true;
       if (tag > model_field::opset_import && tag != model_field::metadata_props) return false;
       reader.skip();
@@ -137,14 +136,14 @@ Contents read(const InputFile& input, Inputs& inputs) {
   });
 
   ExternalFiles external(input, inputs);
-  Message skeleton = rewrite_tensors(input.bytes(), [&](std::string_view message, const TensorPlace& place) {
+  Message skeleton = rewrite_tensors(input.bytes(), [&](Stretch message, const TensorPlace& place) {
     TensorProto tensor(message);
     const std::optional<HeldAs> held = tensor.held_as();
     if (!held && tensor.external) {
       throw Unholdable("the external tensor ", quote(tensor.name), " has the ONNX type ", tensor.data_type,
                        ", which mstore does not know; save the model without external data");
     }
-    if (!held) return Message{std::string(message)};
+    if (!held) return Message{message.copy()};
     const Buffer data = tensor.external   ? external.data_of(tensor, held->nbytes)
                         : tensor.raw_data ? input.buffer(*tensor.raw_data)
                                           : buffer_holding(tensor.decode_numbers());

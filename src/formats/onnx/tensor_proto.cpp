@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <protozero/varint.hpp>
 
 #include "base/arithmetic.hpp"
+#include "formats/io/proto_reader.hpp"
 #include "formats/io/refusal.hpp"
 #include "tensor/layout.hpp"
 
@@ -56,16 +56,9 @@ const ElementType* element_type(std::uint64_t code) {
   return found == element_types.end() ? nullptr : found;
 }
 
-/// Packed or not, a repeated field's payload is a run of varints.
-template <typename Visit>
-void for_each_varint(const Field& field, const Visit& visit) {
-  const char* end = field.payload.data() + field.payload.size();
-  for (const char* at = field.payload.data(); at != end;) visit(protozero::decode_varint(&at, end));
-}
-
 }  // namespace
 
-TensorProto::TensorProto(std::string_view message) : whole(message) {
+TensorProto::TensorProto(Stretch message) : whole(message) {
   for_each_field(message, [&](const Field& field) {
     switch (field.tag) {
       case tensor_field::raw_data: raw_data = field.payload; return;
@@ -81,14 +74,14 @@ TensorProto::TensorProto(std::string_view message) : whole(message) {
       case tensor_field::double_data:
       case tensor_field::uint64_data: return;
       case tensor_field::dims:
-        for_each_varint(field,
+        for_each_varint(field.payload,
                         [&](std::uint64_t length) { dims.push_back(static_cast<std::int64_t>(length)); });
         break;
       case tensor_field::data_type: data_type = field.number; break;
-      case tensor_field::name: name = field.payload; break;
+      case tensor_field::name: name = field.payload.read(); break;
       default: segmented |= field.tag == tensor_field::segment;
     }
-    description.text += field.whole;
+    description.text += field.whole.read();
   });
 }
 
@@ -110,13 +103,15 @@ std::string TensorProto::decode_numbers() const {
   const ElementType& type = *element_type(data_type);
   const std::size_t width = divide_up(type.bits(), 8);
   std::string bytes;
+  std::string scratch;
   for_each_field(whole, [&](const Field& field) {
     if (field.tag != type.list) return;
     if (field.tag == tensor_field::float_data || field.tag == tensor_field::double_data) {
-      bytes += field.payload;
+      bytes += field.payload.read_once(scratch);
       return;
     }
-    for_each_varint(field, [&](std::uint64_t number) {
+    // Packed or not, a repeated field's payload is a run of varints.
+    for_each_varint(field.payload, [&](std::uint64_t number) {
       if (type.dtype == DType::boolean) number = number != 0 ? 1 : 0;
       bytes.append(reinterpret_cast<const char*>(&number), width);
     });

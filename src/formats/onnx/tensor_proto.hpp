@@ -21,7 +21,7 @@ struct HeldAs {
 };
 
 struct TensorProto {
-  explicit TensorProto(std::string_view message);
+  explicit TensorProto(Stretch message);
 
   /// Empty for strings, segments and unknown types, which stay in the skeleton.
   std::optional<HeldAs> held_as() const;
@@ -34,8 +34,8 @@ struct TensorProto {
   bool segmented = false;
   bool external = false;
   std::map<std::string, std::string> external_data;
-  std::optional<std::string_view> raw_data;
-  std::string_view whole;
+  std::optional<Stretch> raw_data;
+  Stretch whole;
   /// Every field but those that hold or locate the data.
   Message description;
 };

@@ -62,7 +62,7 @@ std::string with_metadata(std::string_view skeleton, const Dict& metadata) {
   std::string kept;
   for_each_field(skeleton, [&](const Field& field) {
     if (field.tag != model_field::metadata_props || !keys.contains(read_entry(field.payload).first))
-      kept += field.whole;
+      kept += field.whole.read();
   });
   return kept + added.text;
 }
@@ -75,9 +75,9 @@ class ModelFiller {
 
   /// With a `data_file`, large tensors go to `external` instead.
   Message fill(std::string_view skeleton, const std::string& data_file) {
-    return rewrite_tensors(skeleton, [&](std::string_view message, const TensorPlace& /*place*/) {
+    return rewrite_tensors(skeleton, [&](Stretch message, const TensorPlace& /*place*/) {
       TensorProto proto(message);
-      if (!proto.external) return Message{std::string(message)};
+      if (!proto.external) return Message{message.copy()};
       const TensorView& tensor = tensor_for(proto);
       Message& out = proto.description;
       if (data_file.empty() || tensor.nbytes() < smallest_external) {
@@ -171,7 +171,7 @@ std::vector<std::string> write_filled(const std::string& path, std::string_view 
 bool is_skeleton(std::string_view bytes) try {
   bool marked = false;
   bool placed = false;
-  rewrite_tensors(bytes, [&](std::string_view message, const TensorPlace& /*place*/) {
+  rewrite_tensors(bytes, [&](Stretch message, const TensorPlace& /*place*/) {
     const TensorProto proto(message);
     marked |= proto.external;
     placed |= proto.external_data.size() > 1;

@@ -119,15 +119,16 @@ std::string_view spelling_of(DType dtype) {
   return found != spellings.end() ? found->name : "";
 }
 
-bool recognise(std::string_view bytes) {
-  if (bytes.size() < 9 || load_unaligned<std::uint64_t>(bytes.data()) > UINT32_MAX) return false;
-  const std::size_t first = bytes.substr(0, 4096).find_first_not_of(" \t\r\n", 8);
-  return first != std::string_view::npos && bytes[first] == '{';
+bool recognise(Stretch bytes) {
+  const std::string_view start = bytes.head(4096);
+  if (start.size() < 9 || load_unaligned<std::uint64_t>(start.data()) > UINT32_MAX) return false;
+  const std::size_t first = start.find_first_not_of(" \t\r\n", 8);
+  return first != std::string_view::npos && start[first] == '{';
 }
 
 Contents read(const InputFile& input, Inputs& /*inputs*/) {
-  const auto header_length = load_unaligned<std::uint64_t>(input.bytes().data());
-  Value header = parse_json(input.slice(8, header_length, "its header"), input.path());
+  const auto header_length = load_unaligned<std::uint64_t>(input.bytes().head(8).data());
+  Value header = parse_json(input.slice(8, header_length, "its header").read(), input.path());
   const std::uint64_t start = 8 + header_length;
 
   Contents contents{"safetensors", Dict(), {}};

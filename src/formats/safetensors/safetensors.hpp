@@ -10,7 +10,7 @@ namespace mstore::safetensors {
 /// Such as "BF16". Empty if the format lacks the type.
 std::string_view spelling_of(DType dtype);
 
-bool recognise(std::string_view bytes);
+bool recognise(Stretch bytes);
 Contents read(const InputFile& input, Inputs& inputs);
 
 /// Metadata that is not a string is written as JSON text, with a warning.

@@ -1,5 +1,6 @@
 #include "formats/torch/pickle.hpp"
 
+#include <algorithm>
 #include <map>
 
 #include "mstore/limits.hpp"
@@ -200,7 +201,11 @@ class PickleMachine {
   }
 
   std::string_view line() {
-    const std::string_view text = cursor_.take(cursor_.rest().substr(0, cursor_.rest().find('\n')).size());
+    // Doubling, so that a short line does not read the storages that follow the pickle.
+    std::string_view ahead = cursor_.rest().head(64);
+    while (ahead.find('\n') == std::string_view::npos && ahead.size() < cursor_.rest().size())
+      ahead = cursor_.rest().head(2 * ahead.size());
+    const std::string_view text = cursor_.take(std::min(ahead.find('\n'), ahead.size()));
     cursor_.take(1);
     return text;
   }

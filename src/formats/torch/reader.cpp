@@ -73,7 +73,7 @@ Value read_legacy(const InputFile& input) {
     const auto count = cursor.number<std::uint64_t>();
     if (dtype == dtypes.end() || count > UINT64_MAX / 16)
       throw Malformed("the storage ", quote(key->text), " has no type, or an impossible size");
-    buffers[dtype->first] = input.buffer(cursor.take(count * info(dtype->second).size()));
+    buffers[dtype->first] = input.buffer(cursor.pass(count * info(dtype->second).size()));
   }
   if (!cursor.rest().empty()) {
     report_warning(cat("only the first save in ", quote(input.path()), " is read; ", cursor.rest().size(),
@@ -88,8 +88,8 @@ Value read_legacy(const InputFile& input) {
 
 }  // namespace
 
-bool recognise(std::string_view bytes) {
-  return (bytes.starts_with('\x80') && bytes.substr(0, 32).find(legacy_magic) != std::string_view::npos) ||
+bool recognise(Stretch bytes) {
+  return (bytes.starts_with("\x80") && bytes.head(32).find(legacy_magic) != std::string_view::npos) ||
          zip::holds(bytes, pickle_member);
 }
 

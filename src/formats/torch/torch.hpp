@@ -5,7 +5,7 @@
 /// What `torch.save` writes: a zip since PyTorch 1.6, and a run of pickles before.
 namespace mstore::torch {
 
-bool recognise(std::string_view bytes);
+bool recognise(Stretch bytes);
 Contents read(const InputFile& input, Inputs& inputs);
 
 }  // namespace mstore::torch

@@ -26,12 +26,12 @@ struct Region {
   }
 };
 
-Region find_directory(std::string_view bytes) {
+Region find_directory(Stretch bytes) {
   constexpr std::size_t end_size = 22;
   constexpr std::size_t locator_size = 20;
   // A comment of up to 64 KiB may follow the end record.
   const std::size_t from = bytes.size() - std::min<std::size_t>(bytes.size(), end_size + UINT16_MAX);
-  const std::string_view tail = bytes.substr(from);
+  const std::string_view tail = bytes.substr(from).read();
   const std::size_t found =
       tail.size() < end_size ? std::string_view::npos : tail.rfind(signature::end, tail.size() - end_size);
   if (found == std::string_view::npos)
@@ -41,7 +41,7 @@ Region find_directory(std::string_view bytes) {
     ByteCursor record(bytes, "its zip directory", end + 12);
     return Region{record.number<std::uint32_t>(), record.number<std::uint32_t>()}.ending_at(end);
   }
-  const auto end64 = load_unaligned<std::uint64_t>(&bytes[end - locator_size + 8]);
+  const auto end64 = load_unaligned<std::uint64_t>(bytes.substr(end - locator_size + 8).head(8).data());
   ByteCursor record(bytes, "its zip directory", end64);
   expect_signature(record, signature::end64);
   Region{record.number<std::uint64_t>(), record.position()}.ending_at(end - locator_size);
@@ -58,7 +58,7 @@ std::string_view zip64_values(std::string_view extra) {
   return {};
 }
 
-Entry read_central_header(std::string_view bytes, ByteCursor& directory) {
+Entry read_central_header(Stretch bytes, ByteCursor& directory) {
   Entry entry;
   expect_signature(directory, signature::central);
   directory.take(4);
@@ -95,8 +95,8 @@ Entry read_central_header(std::string_view bytes, ByteCursor& directory) {
   // No CRC covers a name.
   if (const std::string_view local_name = local.take(local_name_length); local_name != entry.name)
     throw Malformed("one member is named both ", quote(entry.name), " and ", quote(local_name));
-  local.take(local_extra_length);
-  entry.stored = local.take(stored_size);
+  local.pass(local_extra_length);
+  entry.stored = local.pass(stored_size);
   if (entry.deflated ? entry.size / best_deflate_ratio > stored_size : entry.size != stored_size)
     throw Malformed("its member ", quote(entry.name), " cannot hold ", entry.size, " bytes in ", stored_size);
   return entry;
@@ -104,15 +104,15 @@ Entry read_central_header(std::string_view bytes, ByteCursor& directory) {
 
 }  // namespace
 
-bool recognise(std::string_view bytes) {
+bool recognise(Stretch bytes) {
   return bytes.starts_with(signature::local) || bytes.starts_with(signature::end);
 }
 
-std::vector<Entry> entries(std::string_view bytes) {
+std::vector<Entry> entries(Stretch bytes) {
   const Region place = find_directory(bytes);
   ByteCursor directory(bytes, "its zip directory", place.offset);
   std::vector<Entry> found;
-  std::vector<std::string_view> ranges;
+  std::vector<Stretch> ranges;
   std::unordered_set<std::string_view> names;
   while (directory.position() - place.offset < place.size) {
     const Entry entry = read_central_header(bytes, directory);
@@ -122,13 +122,13 @@ std::vector<Entry> entries(std::string_view bytes) {
     if (!entry.name.ends_with('/')) found.push_back(entry);
     if (!entry.stored.empty()) ranges.push_back(entry.stored);
   }
-  std::ranges::sort(ranges, {}, [](std::string_view range) { return range.data(); });
-  const auto overlap = [](std::string_view a, std::string_view b) { return a.data() + a.size() > b.data(); };
+  std::ranges::sort(ranges, {}, &Stretch::begin_address);
+  const auto overlap = [](Stretch a, Stretch b) { return a.end_address() > b.begin_address(); };
   if (std::ranges::adjacent_find(ranges, overlap) != ranges.end()) throw Malformed("its zip members overlap");
   return found;
 }
 
-bool holds(std::string_view bytes, std::string_view suffix) {
+bool holds(Stretch bytes, std::string_view suffix) {
   try {
     return recognise(bytes) && std::ranges::any_of(entries(bytes), [&](const Entry& entry) {
              return entry.name.ends_with(suffix);

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "formats/io/stretch.hpp"
 #include "mstore/tensor.hpp"
 
 // Reading zip and zip64 archives in place. Faults are thrown as `Malformed` or `Unholdable`.
@@ -21,21 +22,21 @@ inline constexpr std::uint64_t best_deflate_ratio = 1032;
 struct Entry {
   std::string_view name;
   /// As it lies in the archive.
-  std::string_view stored;
+  Stretch stored;
   /// Once unpacked.
   std::uint64_t size = 0;
   std::uint32_t crc = 0;
   bool deflated = false;
 };
 
-bool recognise(std::string_view bytes);
+bool recognise(Stretch bytes);
 
 /// The files, in the order of the central directory. Their names differ and their bytes do not overlap,
 /// so deflate's own ratio bounds what an archive can expand to.
-std::vector<Entry> entries(std::string_view bytes);
+std::vector<Entry> entries(Stretch bytes);
 
 /// Whether `bytes` is a sound archive with a file whose name ends so.
-bool holds(std::string_view bytes, std::string_view suffix);
+bool holds(Stretch bytes, std::string_view suffix);
 
 /// Inflates on demand, in bounded memory. Reading the last byte checks the CRC. `owner` keeps the archive
 /// alive, and `path` is what a `FormatError` names.

@@ -16,7 +16,7 @@ struct CrcPiece {
   static constexpr std::uint64_t longest = 16 << 20;
 
   const StoredMember* member;
-  std::string_view bytes;
+  Stretch bytes;
   uLong crc = 0;
   std::string failure;
 };
@@ -24,7 +24,7 @@ struct CrcPiece {
 /// Not through the mapping, where an I/O fault would be a signal.
 void read_piece(CrcPiece& piece) try {
   const InputFile& input = *piece.member->file;
-  const auto start = static_cast<std::uint64_t>(piece.bytes.data() - input.bytes().data());
+  const std::uint64_t start = input.offset_of(piece.bytes.begin_address());
   std::vector<std::byte> block;
   for (std::uint64_t done = 0; done < piece.bytes.size(); done += block.size()) {
     block.resize(std::min<std::uint64_t>(piece.bytes.size() - done, 256 << 10));

@@ -29,8 +29,11 @@ class InflateState {
     auto* first = reinterpret_cast<Bytef*>(out.data());
     stream_.next_out = first;
     stream_.avail_out = static_cast<uInt>(out.size());
+    std::string scratch;
     while (stream_.avail_out > 0) {
-      const std::string_view input = entry_.stored.substr(consumed_, 1 << 30);
+      // Little more than the output can need, since what is left over is read again.
+      const std::uint64_t wanted = std::min<std::uint64_t>(stream_.avail_out + 1024, 256 << 10);
+      const std::string_view input = entry_.stored.substr(consumed_, wanted).read_through(scratch);
       stream_.next_in = reinterpret_cast<Bytef*>(const_cast<char*>(input.data()));
       stream_.avail_in = static_cast<uInt>(input.size());
       const int status = inflate(&stream_, Z_NO_FLUSH);
@@ -56,7 +59,9 @@ class InflateState {
 class Inflater final : public ByteReader {
  public:
   Inflater(const Entry& entry, std::shared_ptr<const void> owner, std::string path)
-      : entry_(entry), owner_(std::move(owner)), path_(std::move(path)) {}
+      : name_(entry.name), entry_(entry), owner_(std::move(owner)), path_(std::move(path)) {
+    entry_.name = name_;
+  }
 
   void read(std::uint64_t offset, std::span<std::byte> out) const override {
     const std::lock_guard lock(mutex_);
@@ -91,6 +96,8 @@ class Inflater final : public ByteReader {
     }
   }
 
+  /// The directory that it came from may be forgotten.
+  std::string name_;
   Entry entry_;
   std::shared_ptr<const void> owner_;
   std::string path_;

@@ -18,7 +18,7 @@ bool has_crc(const Entry& entry) {
 Buffer Input::buffer(const Entry& entry) {
   constexpr std::uint64_t most_inflated = std::uint64_t{4} << 30;
   if (!entry.deflated) {
-    if (has_crc(entry)) inputs_.add_member({&file_, entry.name, entry.stored, entry.crc});
+    if (has_crc(entry)) inputs_.add_member({&file_, std::string(entry.name), entry.stored, entry.crc});
     checksummed_ &= has_crc(entry) || entry.size == 0;
     return file_.buffer(entry.stored);
   }
@@ -33,10 +33,10 @@ Buffer Input::buffer(const Entry& entry) {
 
 Buffer Input::checked_buffer(const Entry& entry) {
   if (entry.deflated) return buffer(entry);
-  if (has_crc(entry) &&
-      entry.crc != crc32_z(0, reinterpret_cast<const Bytef*>(entry.stored.data()), entry.size))
+  const std::string_view bytes = entry.stored.read();
+  if (has_crc(entry) && entry.crc != crc32_z(0, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size()))
     throw Malformed("its member ", quote(entry.name), " fails its CRC");
-  return file_.buffer(entry.stored);
+  return {nullptr, const_cast<std::byte*>(bytes_of(bytes).data()), bytes.size()};
 }
 
 std::shared_ptr<const ByteReader> Input::reader(const Entry& entry) const {
@@ -44,7 +44,7 @@ std::shared_ptr<const ByteReader> Input::reader(const Entry& entry) const {
 }
 
 std::string Input::head(const Entry& entry, std::uint64_t length) const {
-  if (!entry.deflated) return std::string(entry.stored.substr(0, length));
+  if (!entry.deflated) return std::string(entry.stored.head(length));
   std::string bytes(std::min(length, entry.size), '\0');
   reader(entry)->read(0, std::as_writable_bytes(std::span(bytes)));
   return bytes;

@@ -14,7 +14,7 @@ class Input {
   const std::vector<Entry>& entries() const { return entries_; }
   /// In place if the member is stored; otherwise inflated now, within a limit for the whole archive.
   Buffer buffer(const Entry& entry);
-  /// As `buffer`, and its CRC is checked now.
+  /// In memory for as long as the model is being opened, with its CRC checked now.
   Buffer checked_buffer(const Entry& entry);
   /// For a deflated member.
   std::shared_ptr<const ByteReader> reader(const Entry& entry) const;
