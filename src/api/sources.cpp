@@ -3,6 +3,7 @@
 #include "arena/container.hpp"
 #include "arena/model_file.hpp"
 #include "base/text.hpp"
+#include "base/threads.hpp"
 #include "formats/folder/folder.hpp"
 #include "formats/foreign_source.hpp"
 #include "formats/mxnet/checkpoint.hpp"
@@ -23,6 +24,8 @@ enum class Crcs : std::uint8_t { on_request, now };
 
 Model open_any(const std::filesystem::path& path, Mode mode, const Globs& select, Crcs crcs) {
   const std::string origin = os::absolute(path);
+  // A malformed setting must fail here, where nothing can take it for damage.
+  threads_asked_for();
   Inputs inputs(mode == Mode::copy ? Reading::unmapped : Reading::mapped);
   Contents contents;
   if (os::status(origin).value_or(os::Status()).is_directory()) {

@@ -1,4 +1,5 @@
 sources = files(
+  'cpu_quota.cpp',
   'digest.cpp',
   'error.cpp',
   'fork.cpp',

@@ -2,12 +2,59 @@
 
 #include <sched.h>
 
+#include <algorithm>
+#include <atomic>
+#include <cerrno>
+#include <charconv>
+#include <climits>
+#include <cstdlib>
+#include <vector>
+
+#include "base/cpu_quota.hpp"
+#include "base/text.hpp"
+#include "mstore/error.hpp"
+
 namespace mstore {
+namespace {
+
+/// 0 until it is read. Not a local static, whose guard a forked child could inherit locked.
+std::atomic<unsigned> known_quota = 0;
+
+unsigned cpus_in_quota() {
+  if (known_quota == 0) known_quota = cpu_quota("/proc/self").value_or(UINT_MAX);
+  return known_quota;
+}
+
+unsigned cpus_in_mask() {
+  // One set holds 1,024 CPUs, and the kernel refuses a mask that is smaller than its own.
+  for (std::vector<cpu_set_t> sets(1); sets.size() <= 1024; sets.resize(2 * sets.size())) {
+    const std::size_t size = sets.size() * sizeof(cpu_set_t);
+    if (::sched_getaffinity(0, size, sets.data()) == 0)
+      return static_cast<unsigned>(std::max(CPU_COUNT_S(size, sets.data()), 1));
+    if (errno != EINVAL) break;
+  }
+  return 1;
+}
+
+}  // namespace
+
+unsigned threads_asked_for() {
+  constexpr unsigned most = 4096;
+  const char* setting = std::getenv("MSTORE_THREADS");
+  const std::string_view text = setting != nullptr ? setting : "";
+  if (text.empty()) return 0;
+  unsigned count = 0;
+  const char* end = text.data() + text.size();
+  if (std::from_chars(text.data(), end, count).ptr != end || count == 0 || count > most) {
+    throw ArgumentError(cat("MSTORE_THREADS is ", quote(text), "; set it to a whole number from 1 to ", most,
+                            ", or unset it"));
+  }
+  return count;
+}
 
 unsigned thread_count() {
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return 1;
-  return static_cast<unsigned>(CPU_COUNT(&allowed));
+  const unsigned asked = threads_asked_for();
+  return asked != 0 ? asked : std::min(cpus_in_mask(), cpus_in_quota());
 }
 
 }  // namespace mstore
