@@ -4,6 +4,13 @@ foreach folder, names : {
   'arena': [
     'reading_test.cpp',
   ],
+  'base': [
+    'cpu_quota_test.cpp',
+  ],
+  'formats': [
+    'inflater_test.cpp',
+    'unmapped_file_test.cpp',
+  ],
   'graph': [
     'graph_test.cpp',
     'ops_test.cpp',
