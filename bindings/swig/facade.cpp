@@ -256,7 +256,7 @@ Value StoreHandle::usage() const {
 
 Value StoreHandle::copy(const Value& refs, const StoreHandle& destination) const {
   const std::vector<std::string> texts = Options::strings(refs, "refs");
-  return plain(store_.copy({texts.begin(), texts.end()}, destination.store_));
+  return plain(store_.copy_with_report({texts.begin(), texts.end()}, destination.store_));
 }
 
 std::string library_version() {

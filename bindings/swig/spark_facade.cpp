@@ -25,7 +25,8 @@ Value ShipmentHandle::pack(const std::string& part) const {
 }
 
 void ShipmentHandle::deliver(const Path& store, const std::string& name) const {
-  mstore::deliver(Store(store.bytes), name, [&](const std::string& part) { return shipment_->pack(part); });
+  mstore::deliver(Store(store.bytes), name, id(),
+                  [&](const std::string& part) { return shipment_->pack(part); });
 }
 
 void ShipmentHandle::release() {

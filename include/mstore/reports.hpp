@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "mstore/tensor.hpp"
+#include "mstore/version.hpp"
 
 // Plain values that calls return.
 namespace mstore {
@@ -142,6 +143,19 @@ struct GcReport {
   std::uint64_t repacked_segments = 0;
   /// Damaged chunks that were replaced by a sound copy.
   std::uint64_t healed_chunks = 0;
+};
+
+/// What one call that moves versions did.
+struct TransferReport {
+  /// One for each ref, as the destination numbers it.
+  std::vector<Version> versions;
+  /// The bytes of tensors and files that this call sent; and the part of those that went with each version.
+  std::uint64_t moved_bytes = 0;
+  std::vector<std::uint64_t> moved_bytes_each;
+  /// What the versions would take as files of their own.
+  std::uint64_t logical_bytes = 0;
+  /// The tags that this call set or moved in the destination, as `NAME:TAG`.
+  std::vector<std::string> moved_tags;
 };
 
 /// What quantising cost one tensor.

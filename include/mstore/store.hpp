@@ -42,6 +42,7 @@ struct Changes {
 };
 
 struct GcOptions {
+  /// Only estimates. It waits for nobody, and nobody for it.
   bool dry_run = false;
   /// How long to wait for other writers before throwing `ConflictError`.
   std::chrono::milliseconds wait{30000};
@@ -122,8 +123,11 @@ class MSTORE_API Store {
   /// Throws `ConflictError` if this process has a `Writer` open on the store.
   GcReport gc(const GcOptions& options = {}) const;
   /// Copies versions with their ids, names and tags, sending only the chunks that are missing.
-  /// Repeating it changes nothing. Returns the versions as the destination numbers them.
+  /// Repeating it changes nothing, and an older version never becomes the newest. Returns the versions as the
+  /// destination numbers them.
   std::vector<Version> copy(const std::vector<Ref>& refs, const Store& destination) const;
+  /// As `copy`, and also says what this call sent and which tags it moved.
+  TransferReport copy_with_report(const std::vector<Ref>& refs, const Store& destination) const;
 
   /// Hashes one version or the whole store, on all cores. Damage is reported, not thrown.
   VerifyReport verify(const std::optional<Ref>& ref = std::nullopt) const;

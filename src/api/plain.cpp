@@ -105,6 +105,14 @@ Value plain(const GcReport& report) {
               {"healed_chunks", report.healed_chunks}};
 }
 
+Value plain(const TransferReport& report) {
+  return Dict{{"versions", plain(report.versions)},
+              {"moved_bytes", report.moved_bytes},
+              {"moved_bytes_each", plain(report.moved_bytes_each)},
+              {"logical_bytes", report.logical_bytes},
+              {"moved_tags", plain(report.moved_tags)}};
+}
+
 Value plain(const QuantizedMatrix& matrix) {
   return Dict{{"name", matrix.name},
               {"shape", plain(matrix.shape)},

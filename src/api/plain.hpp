@@ -22,6 +22,7 @@ Value plain(const DiffReport& report);
 Value plain(const NameUsage& usage);
 Value plain(const UsageReport& report);
 Value plain(const GcReport& report);
+Value plain(const TransferReport& report);
 Value plain(const QuantizedMatrix& matrix);
 Value plain(const QuantizeReport& report);
 Value plain(const GraphSummary& summary);

@@ -13,6 +13,7 @@
 #include "store/upkeep/gc.hpp"
 #include "store/upkeep/usage.hpp"
 #include "store/upkeep/verify.hpp"
+#include "transfer/copy.hpp"
 #include "tree/decoder.hpp"
 
 namespace mstore {
@@ -37,16 +38,19 @@ auto change_history(const StoreDirectory& store, const std::string& name, Change
   check_name(name);
   store.require();
   History::read(store, name).require();
-  const ChangeLock lock(store);
-  const NameLock name_lock(store, name);
-  History history = History::read(store, name);
-  auto result = change(history);
-  history.write();
+  ChangeLock lock(store);
+  HistoryUpdate update(lock, name);
+  auto result = change(update.history());
+  update.write();
   return result;
 }
 
+std::vector<Version> newest_first(const History& history, const std::vector<Commit>& commits) {
+  return history.versions({commits.rbegin(), commits.rend()});
+}
+
 std::vector<Version> erase(History& history, const std::vector<Commit>& doomed) {
-  std::vector<Version> removed = history.versions(doomed);
+  std::vector<Version> removed = newest_first(history, doomed);
   history.erase(doomed);
   return removed;
 }
@@ -66,8 +70,9 @@ Version Store::save(const std::string& name, const Value& tree, const Attachment
   check_commit(name, options);
   DescriptionBuilder builder(attachments);
   const std::vector<StorageData> storages = describe(builder, tree);
-  Transaction transaction(StoreDirectory(path_), name, options);
-  transaction.write(storages);
+  ChangeLock lock{StoreDirectory(path_)};
+  Transaction transaction(lock, name, options);
+  transaction.ingest().write(storages);
   return transaction.commit(builder.description());
 }
 
@@ -75,28 +80,19 @@ Version Store::import_model(const std::filesystem::path& source, const std::stri
                             const CommitOptions& options) const {
   check_commit(name, options);
   const Model model = open_to_copy(source, select);
-  Transaction transaction(StoreDirectory(path_), name, options);
-  transaction.write(storages_of(*ModelAccess::source(model)));
+  ChangeLock lock{StoreDirectory(path_)};
+  Transaction transaction(lock, name, options);
+  transaction.ingest().write(storages_of(*ModelAccess::source(model)));
   return transaction.commit(ModelAccess::source(model)->description());
 }
 
 std::vector<Version> Store::copy(const std::vector<Ref>& refs, const Store& destination) const {
-  // A mistyped ref stops the copy before anything is sent.
-  std::vector<Version> versions;
-  versions.reserve(refs.size());
-  for (const Ref& ref : refs) versions.push_back(resolve(ref));
-  // Each name's versions go oldest first, so that its newest is also the destination's.
-  std::vector<Version*> order;
-  order.reserve(versions.size());
-  for (Version& version : versions) order.push_back(&version);
-  std::ranges::stable_sort(order, {}, &Version::number);
-  for (Version* version : order) {
-    const Snapshot snapshot = open_snapshot(StoreDirectory(path_), version->ref(), true);
-    Transaction transaction(StoreDirectory(destination.path_), version->name, {version->tags, {}});
-    transaction.write(storages_of(MappedSource(snapshot.model, Mode::readonly)));
-    *version = transaction.commit(snapshot.model->description(), snapshot.commit);
-  }
-  return versions;
+  return copy_with_report(refs, destination).versions;
+}
+
+TransferReport Store::copy_with_report(const std::vector<Ref>& refs, const Store& destination) const {
+  const Context context = Context::begin();
+  return copy_versions(StoreDirectory(path_, context), refs, StoreDirectory(destination.path_, context));
 }
 
 Model Store::open(const Ref& ref, const OpenOptions& options) const {
@@ -138,7 +134,7 @@ std::vector<Version> Store::log(const std::string& name) const {
   store.require();
   History history = History::read(store, name);
   history.require();
-  return history.versions(history.commits());
+  return newest_first(history, history.commits());
 }
 
 Dict Store::metadata(const Version& version) const {

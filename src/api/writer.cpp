@@ -12,8 +12,9 @@ namespace mstore {
 struct Writer::State {
   struct Open {
     Open(const StoreDirectory& store, const std::string& name, const CommitOptions& options)
-        : transaction(store, name, options), mark(store) {}
+        : lock(store), transaction(lock, name, options), mark(store) {}
 
+    ChangeLock lock;
     Transaction transaction;
     OpenWriterMark mark;
   };
@@ -86,7 +87,7 @@ void Writer::add(const std::string& name, const Value& value) {
   state_->require_open();
   const std::size_t members = state_->builder.member_count();
   try {
-    state_->open->transaction.write(state_->builder.add_member(name, value));
+    state_->open->transaction.ingest().write(state_->builder.add_member(name, value));
   } catch (...) {
     const bool refused = state_->builder.member_count() == members;
     if (!refused) state_->open.reset();
@@ -98,7 +99,7 @@ Version Writer::commit() {
   const State::Turn turn = state_->enter();
   state_->require_open();
   const std::unique_ptr<State::Open> open = std::move(state_->open);
-  open->transaction.write(state_->builder.finish());
+  open->transaction.ingest().write(state_->builder.finish());
   return open->transaction.commit(state_->builder.description());
 }
 

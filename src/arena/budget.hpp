@@ -1,20 +1,45 @@
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
 
-// A reader holds a descriptor for each of a version's segments and a mapping for each of its runs.
-// Writers and gc keep both far under the system's limits, by storing a chunk again when they must.
+#include "arena/placement.hpp"
+
+// A reader opens each of a version's segments and maps each of its runs. Writers and gc keep both counts
+// small by storing chunks again, the cheapest first.
 namespace mstore::budget {
 
 /// Breaks within storages, in one version.
 inline constexpr std::size_t runs = 4096;
 
-/// A version takes a chunk of this length from a further segment only while it uses fewer than this many.
-/// Small chunks give way first: they are the cheapest to store again.
-constexpr std::size_t segments(std::uint64_t chunk_length, std::uint64_t model_bytes) {
-  const std::size_t base = chunk_length < 256 ? 16 : chunk_length < (64 << 10) ? 48 : 96;
-  return base + (model_bytes >> 29);
+constexpr std::size_t segments(std::uint64_t model_bytes, std::uint64_t segment_size) {
+  return 96 + model_bytes / (segment_size / 2);
 }
+
+/// What a placement asks of a reader.
+struct Spread {
+  std::size_t segments = 0;
+  std::size_t run_breaks = 0;
+  std::size_t allowed_segments = 0;
+
+  static Spread of(std::span<const ChunkShape> shapes, const Placement& places, std::uint64_t segment_size);
+  bool within_budgets() const { return segments <= allowed_segments && run_breaks <= runs; }
+};
+
+/// Whether to join segments, of which the largest holds `largest` of their `total` bytes. Each byte then ends
+/// among twice as many, so none is moved more than a few times, however long the history.
+constexpr bool worth_joining(std::uint64_t largest, std::uint64_t total) {
+  return largest <= total - largest;
+}
+
+/// Finds a place for the chunk with this number, right after the last one if the alignment allows.
+using Append = std::function<Location(std::size_t number, std::uint64_t alignment)>;
+
+/// Places a model within the budgets. `held` is where each chunk lies already, if it does; `append` is
+/// called, in order, for the others and for those that are given up. Segments that `is_own` are kept.
+Placement place(std::span<const ChunkShape> shapes, std::span<const Digest> digests,
+                std::vector<std::optional<Location>> held, std::uint64_t segment_size, const Append& append,
+                const std::function<bool(const Digest& segment)>& is_own = nullptr);
 
 }  // namespace mstore::budget

@@ -7,8 +7,11 @@
 #include <vector>
 
 #include "arena/stored_model.hpp"
+#include "os/context.hpp"
 
 namespace mstore {
+
+[[noreturn]] void throw_collision(const Digest& digest);
 
 /// Where a `ChunkWriter` puts new chunks and looks for old ones. A `.mstore` file has no old ones.
 class ChunkSink {
@@ -19,6 +22,8 @@ class ChunkSink {
   virtual Location append(const Digest& digest, std::span<const std::byte> bytes, std::uint64_t alignment,
                           bool lent, std::uint64_t more) = 0;
   virtual void settle() = 0;
+  /// Whether `append` has put chunks in this segment.
+  virtual bool is_own(const Digest& segment) const = 0;
   /// Reads what `append` was given.
   virtual void read_back(const Location& location, std::span<std::byte> out) = 0;
 
@@ -26,24 +31,35 @@ class ChunkSink {
   virtual std::vector<std::optional<Location>> find(std::span<const Digest> digests) {
     return std::vector<std::optional<Location>>(digests.size());
   }
-  virtual Segment open_segment(const Digest& /*id*/) { return {{}, {}, "there is no such segment"}; }
-  /// Whether this model's places are good here as they stand.
-  virtual bool shares_arena(const StoredModel& /*model*/) const { return false; }
+  /// Thread-safe.
+  virtual std::shared_ptr<const Segment> old_segment(const Digest& /*id*/) { return nullptr; }
 };
 
-/// Cuts storages into chunks and stores each once: hash, look up, compare, else append.
+/// Stores chunks whose digests are not known first, as their bytes go by: hash, look up, compare, else
+/// append. It shares all that it finds, and only `fit_budgets`, which sees the whole model, gives any of that
+/// up.
+///
+/// For one thread at a time. Its helpers each work on jobs of their own, so it needs no lock.
 class ChunkWriter {
  public:
-  explicit ChunkWriter(ChunkSink& sink) : sink_(sink) {}
+  ChunkWriter(ChunkSink& sink, Context context) : sink_(sink), context_(std::move(context)) {}
 
+  /// Lets the storages of `base` keep their places unread. They must lie in the sink's arena.
+  void carry_from(const StoredModel& base) { base_ = &base; }
   /// Has done with the storages' memory when it returns. After a failure, the sink must be destroyed
   /// before that memory is.
   void write(std::span<const StorageData> storages);
+  /// As `write`, for storages that another writer has put in the sink's arena.
+  void adopt(const PlacedChunks& placed);
+  /// Once every storage has been given.
+  void fit_budgets();
 
-  const Placement& placement() const { return placement_; }
+  const PlacedChunks& placed() const { return placed_; }
   std::uint64_t bytes_added() const { return bytes_added_; }
 
  private:
+  /// One chunk of a batch. `identify` gives it a digest, `look_up` perhaps a hint, `confirm` turns a true
+  /// hint into `old`, and `place` appends it if it has no `old` by then.
   struct Job {
     const StorageData* storage = nullptr;
     std::uint64_t index = 0;
@@ -51,12 +67,11 @@ class ChunkWriter {
     /// Empty until they are needed, for a chunk whose digest is known.
     std::span<const std::byte> bytes;
     Digest digest;
-    bool zero = false;
-    /// Where an equal chunk lies already.
+    std::optional<Location> hint;
+    /// Where an equal chunk lies already; zeros lie everywhere.
     std::optional<Location> old;
-    /// Set while `old` has yet to be compared.
-    const Segment* unconfirmed = nullptr;
 
+    ChunkShape shape() const { return {storage->size, index}; }
     std::span<const std::byte> load() {
       if (bytes.empty()) bytes = storage->view(index * chunk_size, scratch);
       return bytes;
@@ -66,23 +81,20 @@ class ChunkWriter {
   void write_batch(std::span<Job> jobs, std::uint64_t bytes);
   void identify(Job& job) const;
   void look_up(std::span<Job> jobs);
-  const Segment* admit(const Location& location, const Job& job);
-  static void confirm(Job& job);
-  bool may_place(const Job& job, const std::optional<Location>& location) const;
-  void place(Job& job);
+  void confirm(Job& job) const;
+  Location place(Job& job);
+  Location store_again(std::size_t number, std::uint64_t alignment);
 
   ChunkSink& sink_;
-  Placement placement_;
+  Context context_;
+  const StoredModel* base_ = nullptr;
+  PlacedChunks placed_;
   std::shared_ptr<os::Mapping> scratch_;
   std::vector<std::byte> read_back_;
   std::pmr::monotonic_buffer_resource memory_;
   std::pmr::unordered_map<Digest, Location> appended_{&memory_};
-  std::unordered_map<Digest, Segment> old_segments_;
-  /// Where the current storage's run would continue; empty after a zero chunk.
-  std::optional<Location> run_end_;
   /// Whether the current storage's new chunks each fill one huge page.
   bool on_huge_pages_ = false;
-  std::size_t run_breaks_ = 0;
   std::uint64_t bytes_added_ = 0;
   std::uint64_t bytes_done_ = 0;
   std::uint64_t bytes_given_ = 0;

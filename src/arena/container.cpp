@@ -28,8 +28,15 @@ Digest table_checksum(std::span<const std::byte> table) {
 
 }  // namespace
 
-void throw_damaged(const std::string& path, const std::string& cause) {
-  throw CorruptError(cat(quote(path), " is damaged: ", cause, "; restore it from a copy"));
+Header header_for(std::string_view kind, std::uint64_t table_offset, std::span<const std::byte> table,
+                  std::uint64_t label) {
+  Header header{.table_offset = table_offset,
+                .table_length = table.size(),
+                .table_checksum = table_checksum(table),
+                .label = label};
+  std::ranges::copy(kind, header.magic.begin());
+  header.checksum = header_checksum(header);
+  return header;
 }
 
 Header read_header(const os::File& file, std::string_view expected_magic, std::uint64_t label) {
@@ -84,13 +91,7 @@ ContainerWriter::ContainerWriter(const os::StagedFile& file, bool durable)
 
 void ContainerWriter::finish(std::string_view kind, std::span<const std::byte> table, std::uint64_t label) {
   body_.pad_to(8);
-  Header header;
-  std::ranges::copy(kind, header.magic.begin());
-  header.table_offset = body_.size();
-  header.table_length = table.size();
-  header.table_checksum = table_checksum(table);
-  header.label = label;
-  header.checksum = header_checksum(header);
+  const Header header = header_for(kind, body_.size(), table, label);
   body_.append(table);
   body_.finish();
   file_.file_system().write_all(file_.file(), 0, std::as_bytes(std::span(&header, 1)));

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <flatbuffers/flatbuffers.h>
-
 #include <array>
 #include <cstdint>
 #include <memory>
@@ -10,6 +8,7 @@
 #include <string_view>
 
 #include "base/digest.hpp"
+#include "model/description_format.hpp"
 #include "os/block_writer.hpp"
 #include "os/file.hpp"
 
@@ -40,7 +39,8 @@ struct Header {
 };
 static_assert(sizeof(Header) == header_size && std::endian::native == std::endian::little);
 
-[[noreturn]] void throw_damaged(const std::string& path, const std::string& cause);
+Header header_for(std::string_view kind, std::uint64_t table_offset, std::span<const std::byte> table,
+                  std::uint64_t label);
 
 /// Checks the magic, the checksum, the version and the file's size.
 Header read_header(const os::File& file, std::string_view expected_magic, std::uint64_t label = 0);
@@ -53,24 +53,10 @@ class Table {
 
   template <typename Root>
   const Root& root() const {
-    flatbuffers::Verifier verifier(data(), bytes_.size(), 64, UINT32_MAX);
-    if (!verifier.VerifyBuffer<Root>(nullptr)) throw_damaged(path_, "its table is malformed");
-    return *flatbuffers::GetRoot<Root>(data());
-  }
-
-  /// A vector of structs or numbers, as an array of `T`.
-  template <typename T, typename Element>
-  std::span<const T> span(const flatbuffers::Vector<Element>* vector) const {
-    static_assert(sizeof(T) == sizeof(std::remove_pointer_t<Element>));
-    if (vector == nullptr || vector->size() == 0) return {};
-    if (reinterpret_cast<std::uintptr_t>(vector->Data()) % alignof(T) != 0)
-      throw_damaged(path_, "its table is misaligned");
-    return {reinterpret_cast<const T*>(vector->Data()), vector->size()};
+    return verified_root<Root>(bytes_, path_);
   }
 
  private:
-  const std::uint8_t* data() const { return reinterpret_cast<const std::uint8_t*>(bytes_.data()); }
-
   std::shared_ptr<const void> owner_;
   std::span<const std::byte> bytes_;
   std::string path_;
@@ -89,9 +75,5 @@ class ContainerWriter {
   const os::StagedFile& file_;
   os::BlockWriter body_;
 };
-
-inline std::span<const std::byte> finished_bytes(const flatbuffers::FlatBufferBuilder& builder) {
-  return std::as_bytes(std::span(builder.GetBufferPointer(), builder.GetSize()));
-}
 
 }  // namespace mstore

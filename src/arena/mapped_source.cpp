@@ -25,20 +25,36 @@ std::uint64_t best_phase(const std::vector<StoredModel::Run>& runs) {
   return std::ranges::max_element(huge_bytes, {}, [](const auto& item) { return item.second; })->first;
 }
 
+class StoredStorage final : public ByteReader {
+ public:
+  StoredStorage(std::shared_ptr<const StoredModel> model, std::uint32_t storage)
+      : model_(std::move(model)), storage_(storage) {}
+
+  void read(std::uint64_t offset, std::span<std::byte> out) const override {
+    model_->read_checked(storage_, offset, out);
+  }
+
+ private:
+  std::shared_ptr<const StoredModel> model_;
+  std::uint32_t storage_;
+};
+
 }  // namespace
 
 MappedSource::MappedSource(std::shared_ptr<const StoredModel> model, Mode mode)
-    : Source(mode), model_(std::move(model)), lanes_(model_->segments().size()) {}
+    : Source(mode), model_(std::move(model)) {}
 
 StorageData MappedSource::data(std::uint32_t storage) const {
-  return {description().storage(storage).size(), nullptr, std::make_shared<StoredStorage>(model_, storage)};
+  const fb::Storage& record = description().storage(storage);
+  return {record.size(), nullptr, std::make_shared<StoredStorage>(model_, storage),
+          &model_->manifest().catalog(), record.first_chunk()};
 }
 
 std::optional<FileRange> MappedSource::locate(std::uint32_t storage, std::uint64_t offset,
                                               std::uint64_t length) const {
   const std::vector<StoredModel::Run> runs = model_->runs(storage, offset, length);
   if (runs.size() != 1 || runs[0].segment == zero_segment) return {};
-  return FileRange{model_->segments()[runs[0].segment].file.path(), runs[0].offset, length};
+  return FileRange{model_->segments()[runs[0].segment].path(), runs[0].offset, length};
 }
 
 Sizes MappedSource::chunk_sizes() const {
@@ -65,7 +81,7 @@ Buffer MappedSource::map(std::uint32_t storage) {
   if (count == 1 && !first.zero()) {
     std::uint32_t& users = users_[key_of(first)];
     if (users > 0 && record.size() <= largest_copied_duplicate) return {};
-    return in_lane(first, users++);
+    return in_lane(first, record.size(), users++);
   }
 
   std::vector<StoredModel::Run> runs = model_->runs(storage, 0, record.size());
@@ -74,20 +90,38 @@ Buffer MappedSource::map(std::uint32_t storage) {
     first_user = !users_.contains(key_of(model_->chunk(record, i)));
   if (!first_user) return stitch(std::move(runs), record.size());
   for (std::uint64_t i = 0; i < count; ++i) users_[key_of(model_->chunk(record, i))] = 1;
-  return in_lane(first, 0);
+  return in_lane(first, record.size(), 0);
 }
 
-Buffer MappedSource::in_lane(const ChunkRecord& first, std::uint32_t lane) {
-  std::vector<std::shared_ptr<os::Mapping>>& lanes = lanes_[first.segment];
-  if (lane >= lanes.size()) {
-    const Segment& segment = model_->segments()[first.segment];
-    // Lanes of a very large file could also use up the address space.
-    const bool affordable =
-        os::mapping_budget_allows(1) && lane * segment.header.table_offset < (std::uint64_t{1} << 42);
-    if (lane > lanes.size() || !affordable) return {};
-    lanes.push_back(os::Mapping::of(segment.file, segment.header.table_offset, access()));
+Buffer MappedSource::in_lane(const ChunkRecord& first, std::uint64_t size, std::uint32_t lane) {
+  bytes_handed_out_ += size;
+  if (auto nearest = windows_.upper_bound({first.segment, lane, first.offset}); nearest != windows_.begin()) {
+    const auto& [key, window] = *--nearest;
+    const std::uint64_t start = std::get<2>(key);
+    if (key == std::tuple(first.segment, lane, start) && fits(first.offset - start, size, window->size()))
+      return {window, window->data() + (first.offset - start)};
   }
-  return {lanes[lane], lanes[lane]->data() + first.offset};
+  if (!os::mapping_budget_allows(1)) return {};
+
+  // A window reaches ahead while all together span under four times what is used of them. So a model that is
+  // read in order takes a few, and a small one in a large segment takes few addresses. The last term keeps
+  // chunks that are strewn thinly from taking a window each.
+  const std::uint64_t allowance = std::max(4 * bytes_handed_out_, bytes_in_windows_) - bytes_in_windows_;
+  const std::uint64_t length = std::max({size, allowance, lane == 0 ? windows_.size() << 10 : 0});
+  const std::uint64_t unit = length >= chunk_size ? chunk_size : mappable_alignment;
+  const Segment& segment = model_->segments()[first.segment];
+  const std::uint64_t start = round_down(first.offset, unit);
+  const std::uint64_t end = std::min(round_up(first.offset + length, unit), segment.body_size());
+  const std::shared_ptr<os::Mapping> window = segment.map(start, end - start, access());
+  if (!window) return {};
+  auto enclosed = windows_.lower_bound({first.segment, lane, start});
+  while (enclosed != windows_.end() && enclosed->first < std::tuple(first.segment, lane, end) &&
+         std::get<2>(enclosed->first) + enclosed->second->size() <= end) {
+    enclosed = windows_.erase(enclosed);
+  }
+  windows_[{first.segment, lane, start}] = window;
+  bytes_in_windows_ += end - start;
+  return {window, window->data() + (first.offset - start)};
 }
 
 Buffer MappedSource::stitch(std::vector<StoredModel::Run> runs, std::uint64_t size) const {
@@ -99,7 +133,7 @@ Buffer MappedSource::stitch(std::vector<StoredModel::Run> runs, std::uint64_t si
   std::uint64_t trail = 0;
   if (last.segment != zero_segment) {
     const std::uint64_t end = last.offset + last.length;
-    trail = std::min(round_up(end, chunk_size), model_->segments()[last.segment].header.table_offset) - end;
+    trail = std::min(round_up(end, chunk_size), model_->segments()[last.segment].body_size()) - end;
   }
   for (StoredModel::Run& run : std::span(runs).subspan(1)) run.position += lead;
   runs.front().offset -= lead;
@@ -109,7 +143,9 @@ Buffer MappedSource::stitch(std::vector<StoredModel::Run> runs, std::uint64_t si
   const auto mapping = os::Mapping::reserve(lead + size + trail, best_phase(runs), access());
   for (const StoredModel::Run& run : runs) {
     if (run.segment == zero_segment) continue;
-    mapping->overlay(run.position, model_->segments()[run.segment].file, run.offset, run.length);
+    const std::shared_ptr<const os::File> file = model_->segments()[run.segment].file();
+    if (!file) return {};
+    mapping->overlay(run.position, *file, run.offset, run.length);
   }
   return {mapping, mapping->data() + lead};
 }
@@ -138,8 +174,8 @@ void MappedSource::give_back(std::span<const std::span<const std::byte>> mapped)
   });
   for (const StoredModel::Run& range : ranges) {
     const std::uint64_t lead = range.offset % chunk_size;
-    model_->segments()[range.segment].file.drop_cache(range.offset - lead,
-                                                      round_up(range.length + lead, chunk_size));
+    if (const std::shared_ptr<const os::File> file = model_->segments()[range.segment].file())
+      file->drop_cache(range.offset - lead, round_up(range.length + lead, chunk_size));
   }
 }
 

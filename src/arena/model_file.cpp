@@ -2,7 +2,6 @@
 
 #include "arena/chunk_writer.hpp"
 #include "arena/mapped_source.hpp"
-#include "model/model_id.hpp"
 #include "os/context.hpp"
 
 namespace mstore {
@@ -21,6 +20,7 @@ class FileSink final : public ChunkSink {
     return location;
   }
   void settle() override { body_.settle(); }
+  bool is_own(const Digest& /*segment*/) const override { return true; }
   void read_back(const Location& location, std::span<std::byte> out) override {
     body_.read(location.offset, out);
   }
@@ -33,25 +33,24 @@ class FileSink final : public ChunkSink {
 
 Digest write_model_file(const std::string& path, const Description& description,
                         std::span<const StorageData> storages, bool durable) {
-  os::StagedFile staged = os::StagedFile::beside(Context::begin().file_system(), path);
+  const Context context = Context::begin();
+  os::StagedFile staged = os::StagedFile::beside(context.file_system(), path);
   ContainerWriter container(staged, durable);
   FileSink sink(container.body());
-  ChunkWriter chunks(sink);
+  ChunkWriter chunks(sink, context);
   chunks.write(storages);
-
-  Placement placement = chunks.placement();
-  placement.segments.clear();
-  const Digest id = model_id(description, placement.chunk_digests);
-  container.finish(magic::model_file, finished_bytes(encode_manifest(id, description, placement)));
+  chunks.fit_budgets();
+  const Catalog catalog = Catalog::of(description, chunks.placed().digests);
+  container.finish(magic::model_file, finished_bytes(encode_manifest(catalog, chunks.placed().places)));
   durable ? staged.publish_durably() : staged.publish();
-  return id;
+  return catalog.id;
 }
 
 std::shared_ptr<Source> open_model_file(os::File file, Mode mode) {
   const Header header = read_header(file, magic::model_file);
   Manifest manifest(file, header, mode != Mode::copy);
   std::vector<Segment> segments;
-  segments.push_back({std::move(file), header, ""});
+  segments.emplace_back(std::move(file), header);
   return std::make_shared<MappedSource>(
       std::make_shared<StoredModel>(std::move(manifest), std::move(segments), ""), mode);
 }

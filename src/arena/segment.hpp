@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "arena/manifest.hpp"
-#include "os/staged_file.hpp"
+#include "os/gathered_reads.hpp"
+#include "os/mapping.hpp"
 
 namespace mstore {
 
@@ -15,48 +17,53 @@ struct SegmentChunk {
   std::uint32_t length = 0;
 };
 
-/// An open file of chunks: a store's segment, or the body of a `.mstore` file. Thread-safe.
-struct Segment {
-  os::File file;
-  Header header;
-  /// Why it could not be opened; only `verify` and `gc` go on with such a one.
-  std::string problem;
-
+/// An open file of chunks: a store's segment, or the body of a `.mstore` file. It keeps its bytes when the
+/// file is removed. Const calls are thread-safe.
+///
+/// It is *open*, with a descriptor; *parked*, with a mapping to keep the file alive and a descriptor only for
+/// the length of a call; or *lost*, with a `problem`.
+class Segment {
+ public:
+  Segment(os::File file, const Header& header);
   /// Throws if it is missing or damaged.
   static Segment open(const std::string& path, const Digest& id);
-  /// As `open`, but damage goes into `problem`.
+  /// As `open`, but damage gives a lost one.
   static Segment try_open(const std::string& path, const Digest& id);
+  static Segment lost(std::string problem);
 
+  /// Parks it, if this process's segments hold more than a quarter of its limit on descriptors.
+  void spare_descriptor();
+
+  const std::string& path() const { return path_; }
+  /// Why it could not be opened; empty if it could.
+  const std::string& problem() const { return problem_; }
+  /// Where its chunks end.
+  std::uint64_t body_size() const { return header_.table_offset; }
   bool holds(std::uint64_t offset, std::uint64_t length) const {
-    return problem.empty() && offset >= header_size && fits(offset, length, header.table_offset);
+    return problem_.empty() && offset >= header_size && fits(offset, length, body_size());
   }
-  std::vector<SegmentChunk> read_table() const;
+
+  /// Null if it is parked and has been removed. It can then be read, but no longer mapped.
+  std::shared_ptr<const os::File> file() const;
+  /// Null as `file` is. `offset` is a multiple of the page size.
+  std::shared_ptr<os::Mapping> map(std::uint64_t offset, std::uint64_t length, os::Access access) const;
+
+  void read(std::uint64_t offset, std::span<std::byte> out) const;
+  /// `out` is filled once `gathered` is flushed.
+  void read(std::uint64_t offset, std::span<std::byte> out, os::GatheredReads& gathered) const;
   /// Reads a chunk into `out`. False if it cannot be read, or does not hash to `digest`.
   bool read_sound(std::uint64_t offset, const Digest& digest, std::span<std::byte> out) const;
-};
-
-/// A new segment in a store's `tmp/`.
-class SegmentWriter {
- public:
-  SegmentWriter(const Digest& id, os::StagedFile staged);
-
-  const Digest& id() const { return id_; }
-  const std::vector<SegmentChunk>& chunks() const { return chunks_; }
-  /// Null once finished.
-  os::BlockWriter* body() { return container_ ? &container_->body() : nullptr; }
-  os::StagedFile& staged() { return staged_; }
-
-  /// Returns the offset. See `BlockWriter::lend`.
-  std::uint64_t append(const Digest& digest, std::span<const std::byte> bytes, std::uint64_t alignment,
-                       bool lent);
-  /// Writes the table, unless that has been done. It does not sync.
-  void finish();
+  /// Not for a parked one.
+  std::vector<SegmentChunk> read_table() const;
 
  private:
-  Digest id_;
-  os::StagedFile staged_;
-  std::unique_ptr<ContainerWriter> container_;
-  std::vector<SegmentChunk> chunks_;
+  Segment() = default;
+
+  std::string path_;
+  Header header_;
+  std::shared_ptr<const os::File> file_;
+  std::shared_ptr<os::Mapping> pin_;
+  std::string problem_;
 };
 
 }  // namespace mstore

@@ -56,4 +56,9 @@ void report_warning(const std::string& message) {
   std::fprintf(stderr, "mstore: warning: %s\n", message.c_str());
 }
 
+void report_notice(const std::string& message) {
+  // On a terminal, it takes the line of any progress bar.
+  std::fprintf(stderr, "%smstore: %s\n", ::isatty(STDERR_FILENO) != 0 ? "\r\033[K" : "", message.c_str());
+}
+
 }  // namespace mstore

@@ -1,7 +1,10 @@
 sources = files(
   'arrangement.cpp',
+  'carried_tree.cpp',
+  'catalog.cpp',
   'description.cpp',
   'description_builder.cpp',
+  'description_format.cpp',
   'diff.cpp',
   'graph_tables.cpp',
   'grouping.cpp',

@@ -9,11 +9,17 @@
 
 namespace mstore {
 
+struct Catalog;
+
 /// The bytes of one storage: at an address, or from a reader.
 struct StorageData {
   std::uint64_t size = 0;
   const std::byte* address = nullptr;
   std::shared_ptr<const ByteReader> reader;
+  /// Where it comes from, if that has its digests, so that a writer need not read it. `reader` keeps it
+  /// alive.
+  const Catalog* catalog = nullptr;
+  std::uint64_t first_chunk = 0;
 
   void read(std::uint64_t offset, std::span<std::byte> out) const {
     if (out.empty()) return;

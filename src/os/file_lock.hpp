@@ -1,14 +1,16 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <string>
 
 #include "base/fork.hpp"
+#include "os/context.hpp"
 
 namespace mstore::os {
 
 /// A `flock` on a descriptor of its own, so that it also excludes other threads. A forked child closes
-/// the descriptor at once: it neither keeps the lock alive nor releases it.
+/// the descriptor at once: it neither keeps the lock alive nor releases it. For one thread at a time.
 class FileLock {
  public:
   enum class Kind : std::uint8_t { shared, exclusive };
@@ -20,12 +22,27 @@ class FileLock {
   FileLock& operator=(const FileLock&) = delete;
   ~FileLock();
 
-  /// False if the deadline passed first. The `Monitor` can interrupt the wait.
-  bool acquire(Kind kind, Deadline deadline = Deadline::max());
+  const std::string& path() const { return path_; }
+  bool try_acquire(Kind kind);
+  /// Waits as `wait_until` does.
+  void acquire(Kind kind, const Context& context, const std::string& awaited);
+  /// Polls until `ready`; false if the deadline passes first. The `Monitor` can interrupt it. After a few
+  /// seconds it says on standard error that it waits for `awaited`, and which processes hold this lock.
+  bool wait_until(const std::function<bool()>& ready, const Context& context, const std::string& awaited,
+                  Deadline deadline = Deadline::max()) const;
+
+  /// False if the file has been removed or replaced, after which holding it excludes nobody.
+  bool is_intact() const;
+  /// A holder's sign of life, and whether one was given within the last second.
+  void tend() const;
+  bool is_tended() const;
 
  private:
+  void open();
+  void close();
+
   std::string path_;
-  int descriptor_;
+  int descriptor_ = -1;
   Owner owner_;
 };
 

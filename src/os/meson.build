@@ -8,6 +8,7 @@ sources = files(
   'gathered_reads.cpp',
   'mapping.cpp',
   'populate.cpp',
+  'scattered_writer.cpp',
   'staged_file.cpp',
   'url.cpp',
 )

@@ -23,6 +23,8 @@ class StagedFile {
   const File& file() const { return file_; }
   const std::string& destination() const { return destination_; }
   void sync() const;
+  /// Gives up the descriptor. Only `file().path()` and `publish` are of use afterwards.
+  void close() { file_ = File(-1, file_.path()); }
   /// The directory is the caller's to sync.
   void publish();
   /// Syncs the file, publishes it and syncs its directory.

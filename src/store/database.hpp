@@ -63,13 +63,21 @@ class Statement {
 
 class Database {
  public:
-  explicit Database(const std::string& path) {
+  enum class Locking : std::uint8_t { usual, none_and_read_only };
+
+  Database(const std::string& path, Locking locking) {
+    std::string uri = "file://";
+    for (const char letter : path) {
+      uri += letter == '%' ? "%25" : letter == '?' ? "%3f" : letter == '#' ? "%23" : std::string(1, letter);
+    }
+    if (locking == Locking::none_and_read_only) uri += "?mode=ro&nolock=1";
     sqlite3* opened = nullptr;
-    const int status =
-        sqlite3_open_v2(path.c_str(), &opened, SQLITE_OPEN_READWRITE | SQLITE_OPEN_NOMUTEX, nullptr);
+    const int status = sqlite3_open_v2(
+        uri.c_str(), &opened, SQLITE_OPEN_READWRITE | SQLITE_OPEN_NOMUTEX | SQLITE_OPEN_URI, nullptr);
     database_.reset(opened);
     if (status != SQLITE_OK) throw Failure(status);
-    sqlite3_busy_timeout(opened, 5000);
+    // Long enough for a reader to finish. Longer waits are the caller's, who can let a fork by.
+    sqlite3_busy_timeout(opened, 10);
   }
 
   Statement prepare(const char* text) { return {database_.get(), text}; }
@@ -77,6 +85,8 @@ class Database {
     const int status = sqlite3_exec(database_.get(), text, nullptr, nullptr, nullptr);
     if (status != SQLITE_OK) throw Failure(status);
   }
+  /// Does nothing outside a transaction.
+  void roll_back() { sqlite3_exec(database_.get(), "ROLLBACK", nullptr, nullptr, nullptr); }
 
  private:
   std::unique_ptr<sqlite3, decltype(&sqlite3_close)> database_{nullptr, sqlite3_close};

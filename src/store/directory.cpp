@@ -96,16 +96,20 @@ void StoreDirectory::require() const {
     throw NotFoundError(cat("there is no store at ", quote(root_), "; the first save or import creates one"));
 }
 
+void StoreDirectory::require_refs() const {
+  if (os::status(refs()) || manifest_ids().empty()) return;
+  // Another process may have made the store in between.
+  if (os::status(refs())) return;
+  throw CorruptError(
+      cat(quote(refs()), " is missing; restore it from a copy, or create it empty to give up every model"));
+}
+
 void StoreDirectory::make_directories() const {
   if (os::status(locks()) && os::status(tmp()) && os::status(arena()) && os::status(manifests()) &&
       os::status(refs())) {
     return;
   }
-  // An empty refs/ in its place would tell gc that everything is dead.
-  if (!manifest_ids().empty() && !os::status(refs())) {
-    throw CorruptError(cat(
-        quote(refs()), " is missing; restore it from a copy, or create it empty to give up", " every model"));
-  }
+  require_refs();
   for (const std::string& path : {locks(), arena(), manifests(), refs()}) make_missing(file_system(), path);
   // A copy may have left out empty directories; a new store is synced by its first commit. tmp/ comes last,
   // so that if this process is killed before the sync, the next one repeats it.

@@ -40,6 +40,8 @@ class StoreDirectory {
   bool exists() const;
   /// Throws `NotFoundError` unless it exists.
   void require() const;
+  /// Throws if there are models and no `refs/`, which would look as if all of them were dead.
+  void require_refs() const;
   /// Makes the directories that are missing.
   void make_directories() const;
   /// Marks it as a store, unless it is. The caller holds the store's lock, which keeps gc out of `tmp/`.

@@ -1,6 +1,7 @@
 #include "store/history.hpp"
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "base/text.hpp"
 #include "mstore/error.hpp"
@@ -44,7 +45,8 @@ History History::read(const StoreDirectory& store, const Digest& name_hash) {
   history.name_ = root.name()->str();
   history.counter_ = root.counter();
   for (flatbuffers::uoffset_t i = 0; root.tags() != nullptr && i < root.tags()->size(); ++i) {
-    history.tags_[root.tags()->Get(i)->name()->str()] = root.tags()->Get(i)->number();
+    history.tags_.emplace_hint(history.tags_.end(), root.tags()->Get(i)->name()->str(),
+                               root.tags()->Get(i)->number());
   }
   history.size_ = (header.table_offset - header_size) / sizeof(Commit);
   history.file_ = std::move(*file);
@@ -72,6 +74,7 @@ std::vector<Commit>& History::loaded() {
   all.resize(size_);
   file_.read(header_size, std::as_writable_bytes(std::span(all)));
   for (const Commit& commit : all) check(commit);
+  file_ = {};
   return commits_.emplace(std::move(all));
 }
 
@@ -151,22 +154,20 @@ Commit History::find(const ParsedRef& ref) {
 }
 
 Version History::version(const Commit& commit) const {
-  Version found = untagged_version(name_, commit);
-  for (const auto& [tag, number] : tags_) {
-    if (number == commit.number) found.tags.push_back(tag);
-  }
-  return found;
+  return versions({commit})[0];
 }
 
 std::vector<Version> History::versions(const std::vector<Commit>& some) const {
-  std::map<std::uint64_t, std::vector<std::string>> tags_of;
-  for (const auto& [tag, number] : tags_) tags_of[number].push_back(tag);
+  std::unordered_map<std::uint64_t, std::vector<std::string>> tags_of;
+  for (const Commit& commit : some) tags_of[commit.number];
+  for (const auto& [tag, number] : tags_) {
+    if (const auto found = tags_of.find(number); found != tags_of.end()) found->second.push_back(tag);
+  }
   std::vector<Version> all;
   for (const Commit& commit : some) {
     all.push_back(untagged_version(name_, commit));
-    if (tags_of.contains(commit.number)) all.back().tags = tags_of[commit.number];
+    all.back().tags = tags_of[commit.number];
   }
-  std::ranges::reverse(all);
   return all;
 }
 
@@ -175,6 +176,14 @@ Commit History::append(const Digest& id, std::int64_t created, std::uint64_t byt
   Commit commit{++counter_, id, created, bytes_added};
   commit.checksum = checksum_of(commit);
   all.push_back(commit);
+  ++size_;
+  return commit;
+}
+
+Commit History::insert(Commit commit) {
+  std::vector<Commit>& all = loaded();
+  commit.checksum = checksum_of(commit);
+  all.insert(std::ranges::upper_bound(all, commit.number, {}, &Commit::number), commit);
   ++size_;
   return commit;
 }

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "arena/container.hpp"
@@ -36,6 +38,7 @@ class History {
 
   /// Oldest first.
   Commit at(std::size_t position) const;
+  /// Reads them all, and closes the file.
   const std::vector<Commit>& commits() { return loaded(); }
   std::optional<Commit> numbered(std::uint64_t number) const;
   /// Throws `NotFoundError`, or `ConflictError` for an ambiguous id.
@@ -43,14 +46,20 @@ class History {
   /// Throws `NotFoundError` if there is no version.
   void require() const;
   Version version(const Commit& commit) const;
-  /// Newest first.
+  /// In the same order.
   std::vector<Version> versions(const std::vector<Commit>& some) const;
 
   /// Changes need the name's lock from before `read`, and count once `write` returns.
   Commit append(const Digest& id, std::int64_t created, std::uint64_t bytes_added);
+  /// Under its own number, which must be vacant and not above the counter.
+  Commit insert(Commit commit);
+  void reserve_numbers_of(const History& other) { counter_ = std::max(counter_, other.counter_); }
   /// `doomed` is oldest first. Their tags go with them.
   void erase(const std::vector<Commit>& doomed);
-  void set_tag(const std::string& tag, std::uint64_t number) { tags_[tag] = number; }
+  /// False if it was there already.
+  bool set_tag(const std::string& tag, std::uint64_t number) {
+    return std::exchange(tags_[tag], number) != number;
+  }
   void erase_tag(const std::string& tag);
   void write();
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <set>
+#include <thread>
 
 #include "base/fork.hpp"
 #include "mstore/error.hpp"
@@ -25,8 +26,17 @@ constexpr const char* setup = R"(
   CREATE TABLE IF NOT EXISTS arena (stamp INTEGER);
 )";
 
+/// How long another process may keep the file locked before it is read regardless.
+constexpr std::chrono::milliseconds patience{300};
+constexpr std::size_t rows_in_a_transaction = 50'000;
+
 std::int64_t key_of(const Digest& digest) {
   return static_cast<std::int64_t>(digest.low);
+}
+
+/// Such a copy serves every use.
+bool is_mappable(const SegmentChunk& chunk) {
+  return chunk.offset % mappable_alignment == 0;
 }
 
 void insert(sql::Database& database, const Digest& segment, std::vector<SegmentChunk> chunks,
@@ -35,15 +45,19 @@ void insert(sql::Database& database, const Digest& segment, std::vector<SegmentC
   sql::Statement replace = database.prepare("INSERT OR REPLACE INTO chunks VALUES (?, ?, ?)");
   sql::Statement offer = database.prepare("INSERT OR IGNORE INTO chunks VALUES (?, ?, ?)");
   for (const SegmentChunk& chunk : chunks) {
-    // A mappable copy serves every use.
-    sql::Statement& statement = replacing || chunk.offset % mappable_alignment == 0 ? replace : offer;
+    sql::Statement& statement = replacing || is_mappable(chunk) ? replace : offer;
     statement.run(key_of(chunk.digest), segment, std::int64_t{chunk.offset});
   }
   database.prepare("INSERT OR IGNORE INTO segments VALUES (?)").run(segment);
 }
 
-bool has_stamp(sql::Database& database, std::int64_t stamp) {
-  return database.prepare("SELECT 1 FROM arena WHERE stamp = ?").run(stamp);
+/// Nothing can be shared with a segment that cannot be read.
+std::optional<std::vector<SegmentChunk>> table_of(const StoreDirectory& store, const Digest& id) {
+  try {
+    return Segment::open(store.segment(id), id).read_table();
+  } catch (const Error&) {
+    return {};
+  }
 }
 
 }  // namespace
@@ -51,8 +65,7 @@ bool has_stamp(sql::Database& database, std::int64_t stamp) {
 Index::Index(StoreDirectory store) : store_(std::move(store)) {}
 
 Index::~Index() {
-  const HoldOffFork hold;
-  database_.reset();
+  disconnect();
 }
 
 std::int64_t Index::arena_stamp() const {
@@ -60,55 +73,116 @@ std::int64_t Index::arena_stamp() const {
   return found.modified ^ static_cast<std::int64_t>(found.inode << 40);
 }
 
-void Index::connect() {
-  // SQLite's own choice of mode would shut out the group. Closing a descriptor would drop its locks.
-  if (stage_ != Stage::in_memory) ::mknod(store_.index().c_str(), S_IFREG | 0666, 0);
-  database_ = std::make_unique<sql::Database>(stage_ == Stage::in_memory ? ":memory:" : store_.index());
-  database_->execute(setup);
-  catch_up(*database_);
+void Index::transact(const char* begin, const Work& work) {
+  for (const auto deadline = std::chrono::steady_clock::now() + patience;;) {
+    {
+      const HoldOffFork hold;
+      try {
+        if (begin != nullptr) database_->execute(begin);
+        work(*database_);
+        if (begin != nullptr) database_->execute("COMMIT");
+        return;
+      } catch (const sql::Failure& failure) {
+        database_->roll_back();
+        if (!failure.busy || std::chrono::steady_clock::now() >= deadline) throw;
+      }
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
 }
 
-void Index::catch_up(sql::Database& database) const {
-  if (has_stamp(database, arena_stamp())) return;
-  database.execute("BEGIN IMMEDIATE");
+void Index::connect() {
+  using Locking = sql::Database::Locking;
+  if (stage_ != Stage::in_memory) {
+    // SQLite's own choice of mode would shut out the group. Closing a descriptor would drop its locks.
+    ::mknod(store_.index().c_str(), S_IFREG | 0666, 0);
+    const HoldOffFork hold;
+    database_ = std::make_unique<sql::Database>(store_.index(),
+                                                is_writable() ? Locking::usual : Locking::none_and_read_only);
+  }
+  if (is_writable()) transact(nullptr, [](sql::Database& database) { database.execute(setup); });
+  catch_up();
+  connected_ = true;
+}
+
+void Index::disconnect() {
+  const HoldOffFork hold;
+  database_.reset();
+  connected_ = false;
+}
+
+void Index::catch_up() {
+  // Taken before the listing, so that a segment which arrives in between makes it stale.
   const std::int64_t stamp = arena_stamp();
+  bool fresh = false;
   std::set<Digest> indexed;
-  {
-    sql::Statement rows = database.prepare("SELECT id FROM segments");
-    for (bool more = rows.run(); more; more = rows.next()) indexed.insert(rows.digest(0));
+  if (database_) {
+    transact("BEGIN", [&](sql::Database& database) {
+      fresh = database.prepare("SELECT 1 FROM arena WHERE stamp = ?").run(stamp);
+      if (fresh) return;
+      sql::Statement rows = database.prepare("SELECT id FROM segments");
+      for (bool more = rows.run(); more; more = rows.next()) indexed.insert(rows.digest(0));
+    });
   }
-  const std::vector<Digest> present = store_.segment_ids();
+  if (fresh) return;
+
+  std::vector<Digest> present = store_.segment_ids();
   if (!std::ranges::includes(std::set(present.begin(), present.end()), indexed)) {
-    database.execute("DELETE FROM chunks; DELETE FROM segments");
     indexed.clear();
-  }
-  for (const Digest& id : present) {
-    if (indexed.contains(id)) continue;
-    try {
-      insert(database, id, Segment::open(store_.segment(id), id).read_table(), false);
-    } catch (const Error&) {
-      // Nothing can be shared with a segment that cannot be read.
+    if (is_writable()) {
+      transact("BEGIN IMMEDIATE", [](sql::Database& database) {
+        database.execute("DELETE FROM chunks; DELETE FROM segments; DELETE FROM arena");
+      });
     }
   }
-  database.execute("DELETE FROM arena");
-  database.prepare("INSERT INTO arena VALUES (?)").run(stamp);
-  database.execute("COMMIT");
+  std::erase_if(present, [&](const Digest& id) { return indexed.contains(id); });
+  add_segments(present);
+  if (!is_writable()) return;
+  transact("BEGIN IMMEDIATE", [&](sql::Database& database) {
+    database.execute("DELETE FROM arena");
+    database.prepare("INSERT INTO arena VALUES (?)").run(stamp);
+  });
 }
 
-void Index::attempt(const std::function<void(sql::Database&)>& work) {
-  // No transaction outlives this lock, so a forked child inherits none of SQLite's.
-  const HoldOffFork hold;
+void Index::add_segments(std::span<const Digest> ids) {
+  while (!ids.empty()) {
+    std::vector<std::pair<Digest, std::vector<SegmentChunk>>> tables;
+    for (std::size_t rows = 0; !ids.empty() && rows < rows_in_a_transaction; ids = ids.subspan(1)) {
+      if (auto table = table_of(store_, ids[0]))
+        rows += tables.emplace_back(ids[0], std::move(*table)).second.size();
+    }
+    if (is_writable()) {
+      transact("BEGIN IMMEDIATE", [&](sql::Database& database) {
+        for (const auto& [id, chunks] : tables) insert(database, id, chunks, false);
+      });
+      continue;
+    }
+    for (const auto& [id, chunks] : tables) {
+      for (const SegmentChunk& chunk : chunks) {
+        if (is_mappable(chunk) || !unlisted_.contains(chunk.digest))
+          unlisted_[chunk.digest] = {id, chunk.offset};
+      }
+    }
+  }
+}
+
+void Index::attempt(const std::function<void()>& work) {
   while (stage_ != Stage::given_up) {
     try {
-      if (!database_) connect();
-      return work(*database_);
+      if (!connected_) connect();
+      return work();
     } catch (const sql::Failure& failure) {
-      database_.reset();
-      const bool rebuildable = stage_ == Stage::as_found && !failure.busy;
-      if (rebuildable) store_.file_system().remove_quietly(store_.index());
-      stage_ = rebuildable ? Stage::rebuilt : stage_ == Stage::in_memory ? Stage::given_up : Stage::in_memory;
+      disconnect();
+      if (failure.busy && is_writable()) {
+        stage_ = Stage::unlocked;
+      } else if (stage_ == Stage::as_found) {
+        store_.file_system().remove_quietly(store_.index());
+        stage_ = Stage::rebuilt;
+      } else {
+        stage_ = Stage::in_memory;
+      }
     } catch (const Error&) {
-      database_.reset();
+      disconnect();
       stage_ = Stage::given_up;
     }
   }
@@ -116,33 +190,42 @@ void Index::attempt(const std::function<void(sql::Database&)>& work) {
 
 std::vector<std::optional<Location>> Index::find(std::span<const Digest> digests) {
   std::vector<std::optional<Location>> found(digests.size());
-  attempt([&](sql::Database& database) {
-    database.execute("BEGIN");
-    {
-      sql::Statement row = database.prepare("SELECT segment, offset FROM chunks WHERE key = ?");
-      for (std::size_t i = 0; i < digests.size(); ++i) {
-        if (row.run(key_of(digests[i])))
-          found[i] = {row.digest(0), static_cast<std::uint64_t>(row.integer(1))};
-      }
-    }
-    database.execute("COMMIT");
-  });
+  for (std::size_t first = 0; first < digests.size(); first += rows_in_a_transaction) {
+    attempt([&] {
+      if (!database_) return;
+      transact("BEGIN", [&](sql::Database& database) {
+        sql::Statement row = database.prepare("SELECT segment, offset FROM chunks WHERE key = ?");
+        for (std::size_t i = first; i < std::min(digests.size(), first + rows_in_a_transaction); ++i) {
+          // A garbled offset must not pass for a chunk of zeros.
+          if (row.run(key_of(digests[i])) && row.integer(1) > 0)
+            found[i] = {row.digest(0), static_cast<std::uint64_t>(row.integer(1))};
+        }
+      });
+    });
+  }
+  for (std::size_t i = 0; !unlisted_.empty() && i < digests.size(); ++i) {
+    if (const auto listed = unlisted_.find(digests[i]); listed != unlisted_.end()) found[i] = listed->second;
+  }
   return found;
 }
 
-void Index::record(std::span<const std::unique_ptr<SegmentWriter>> segments, std::int64_t before,
-                   std::int64_t after) {
-  attempt([&](sql::Database& database) {
-    database.execute("BEGIN IMMEDIATE");
-    for (const auto& segment : segments) insert(database, segment->id(), segment->chunks(), true);
-    database.prepare("UPDATE arena SET stamp = ? WHERE stamp = ?").run(after, before);
-    database.execute("COMMIT");
+void Index::record(std::span<const WrittenSegment> segments, std::int64_t before, std::int64_t after) {
+  attempt([&] {
+    // The stamp then stays stale, and the next writer that can will add them.
+    if (!is_writable()) return;
+    for (const WrittenSegment& segment : segments) {
+      transact("BEGIN IMMEDIATE", [&](sql::Database& database) {
+        insert(database, segment.id, segment.chunks, true);
+        if (&segment == &segments.back())
+          database.prepare("UPDATE arena SET stamp = ? WHERE stamp = ?").run(after, before);
+      });
+    }
   });
 }
 
 void Index::rebuild() {
   store_.file_system().remove_quietly(store_.index());
-  attempt([](sql::Database&) {});
+  attempt([] {});
 }
 
 }  // namespace mstore

@@ -12,12 +12,6 @@ namespace {
 
 using Kind = os::FileLock::Kind;
 
-// Whoever waits for the store holds the gate meanwhile, so that neither a stream of overlapping writers nor
-// one gc after another can starve the other side.
-std::string gate_path(const StoreDirectory& store) {
-  return store.locks() + "/gate";
-}
-
 std::string lock_path(const StoreDirectory& store) {
   return store.locks() + "/store";
 }
@@ -38,22 +32,66 @@ bool has_open_writer(const StoreDirectory& store) {
   return open_writers().lock()->contains(key);
 }
 
-}  // namespace
-
-ChangeLock::ChangeLock(const StoreDirectory& store) {
-  const bool existed = store.exists();
-  store.make_directories();
-  // A waiting gc waits for this process's writer, which must not wait for the gc in turn.
-  std::optional<os::FileLock> gate;
-  if (!has_open_writer(store)) gate.emplace(gate_path(store)).acquire(Kind::shared);
-  lock_.emplace(lock_path(store)).acquire(Kind::shared);
-  gate.reset();
-  if (!existed) store.mark();
+/// Takes the store's lock. Whoever waits for it holds the gate meanwhile, so that neither a stream of
+/// overlapping writers nor one gc after another can starve the other side. One that has been stopped no
+/// longer tends the gate, and is passed.
+bool queue_for(os::FileLock& lock, Kind kind, const StoreDirectory& store, os::FileLock::Deadline deadline) {
+  os::FileLock gate(store.locks() + "/gate");
+  bool has_gate = false;
+  const auto ready = [&] {
+    has_gate = has_gate || gate.try_acquire(kind);
+    if (!has_gate && gate.is_tended()) return false;
+    if (lock.try_acquire(kind)) return true;
+    if (has_gate) gate.tend();
+    return false;
+  };
+  const std::string awaited = kind == Kind::shared ? "a gc, which is running or waiting for another writer"
+                                                   : "other writers to finish";
+  return lock.wait_until(ready, store.context(), awaited, deadline);
 }
 
-NameLock::NameLock(const StoreDirectory& store, const std::string& name)
-    : lock_(cat(store.locks(), "/", StoreDirectory::hash_of(name).hex())) {
-  lock_.acquire(Kind::exclusive);
+/// The lock's folder may have gone with the lock.
+std::string locks_of(ChangeLock& held) {
+  held.renew();
+  return held.store().locks();
+}
+
+}  // namespace
+
+ChangeLock::ChangeLock(StoreDirectory store) : store_(std::move(store)) {
+  const bool existed = store_.exists();
+  store_.make_directories();
+  lock_.emplace(lock_path(store_));
+  // A waiting gc waits for this process's writer, which must not wait for the gc in turn.
+  if (has_open_writer(store_)) {
+    lock_->acquire(Kind::shared, store_.context(), "a gc");
+  } else {
+    queue_for(*lock_, Kind::shared, store_, os::FileLock::Deadline::max());
+  }
+  if (!existed) store_.mark();
+}
+
+bool ChangeLock::renew() {
+  if (lock_ && lock_->is_intact()) return false;
+  store_.require();
+  store_.make_directories();
+  // Past the gate, since this change may hold a name that the writers before a waiting gc need.
+  lock_.emplace(lock_path(store_)).acquire(Kind::shared, store_.context(), "a gc");
+  return true;
+}
+
+NameLock::NameLock(ChangeLock& held, const std::string& name)
+    : lock_(cat(locks_of(held), "/", StoreDirectory::hash_of(name).hex())) {
+  lock_.acquire(Kind::exclusive, held.store().context(), cat("another change to ", quote(name)));
+}
+
+ModelLock::ModelLock(ChangeLock& held, const Digest& id) : lock_(cat(locks_of(held), "/", id.hex(), suffix)) {
+  lock_.acquire(Kind::exclusive, held.store().context(), "another commit of an equal model");
+}
+
+ModelLock::~ModelLock() {
+  // While it is held, so that whoever gets this file next finds it removed, and starts again.
+  ::unlink(lock_.path().c_str());
 }
 
 CollectLock::CollectLock(const StoreDirectory& store, std::chrono::milliseconds wait) {
@@ -62,12 +100,28 @@ CollectLock::CollectLock(const StoreDirectory& store, std::chrono::milliseconds 
         cat("cannot collect ", quote(store.root()), " while this process has a writer open; close it first"));
   }
   store.make_directories();
-  const auto deadline = std::chrono::steady_clock::now() + wait;
-  os::FileLock gate(gate_path(store));
-  if (!gate.acquire(Kind::exclusive, deadline) ||
-      !lock_.emplace(lock_path(store)).acquire(Kind::exclusive, deadline)) {
+  if (!queue_for(lock_.emplace(lock_path(store)), Kind::exclusive, store,
+                 std::chrono::steady_clock::now() + wait)) {
     throw ConflictError(cat("cannot collect ", quote(store.root()), ": another writer has held it for ",
                             wait.count(), " ms; try again when it is done"));
+  }
+  // Those of writers that were killed.
+  for (const std::string& name : os::list_directory(store.locks())) {
+    if (name.ends_with(ModelLock::suffix)) ::unlink(cat(store.locks(), "/", name).c_str());
+  }
+}
+
+void CollectLock::require_intact() const {
+  if (lock_->is_intact()) return;
+  throw ConflictError(
+      cat(quote(lock_->path()), " was deleted while gc held it, so gc has stopped; run it again"));
+}
+
+bool is_being_changed(const StoreDirectory& store) {
+  try {
+    return os::status(lock_path(store)) && !os::FileLock(lock_path(store)).try_acquire(Kind::exclusive);
+  } catch (const SystemError&) {
+    return false;
   }
 }
 

@@ -7,22 +7,49 @@
 #include "os/file_lock.hpp"
 #include "store/directory.hpp"
 
+// The locks of a store, in the order in which they are taken. Readers take none.
+//
+//   store   shared by changes, exclusive for gc   that no segment or manifest is removed, and tmp/ is not
+//   swept name    exclusive                             one history, from reading it to replacing it model
+//   exclusive                             one manifest, likewise
+//
+// Their files can be deleted under a holder, as by a purge of old files. So each holder checks that its lock
+// is intact before it does what cannot be undone.
 namespace mstore {
 
-/// Held by every change, from before its first look-up until its ref is synced. It keeps gc out.
+/// Held by every change, from before its first look-up until its ref is synced. It keeps gc out, also for
+/// other processes that ingest on the holder's behalf.
 class ChangeLock {
  public:
   /// Creates the store if need be.
-  explicit ChangeLock(const StoreDirectory& store);
+  explicit ChangeLock(StoreDirectory store);
+
+  const StoreDirectory& store() const { return store_; }
+  /// Takes the lock anew if its file has gone, and says whether it had: a gc may then have run.
+  bool renew();
 
  private:
+  StoreDirectory store_;
   std::optional<os::FileLock> lock_;
 };
 
-/// Guards one name's history. Needs a `ChangeLock`.
 class NameLock {
  public:
-  NameLock(const StoreDirectory& store, const std::string& name);
+  NameLock(ChangeLock& held, const std::string& name);
+
+  bool is_intact() const { return lock_.is_intact(); }
+
+ private:
+  os::FileLock lock_;
+};
+
+/// Its file exists only while it is held, since there are as many models as versions.
+class ModelLock {
+ public:
+  ModelLock(ChangeLock& held, const Digest& id);
+  ~ModelLock();
+
+  static constexpr std::string_view suffix = ".model";
 
  private:
   os::FileLock lock_;
@@ -33,9 +60,15 @@ class CollectLock {
  public:
   CollectLock(const StoreDirectory& store, std::chrono::milliseconds wait);
 
+  /// Throws `ConflictError` if its file has gone, since a change may then have begun.
+  void require_intact() const;
+
  private:
   std::optional<os::FileLock> lock_;
 };
+
+/// Whether a change or a gc is running, as far as this user can tell.
+bool is_being_changed(const StoreDirectory& store);
 
 /// Notes that this process has a `Writer` open, for which gc would wait in vain.
 class OpenWriterMark {

@@ -1,8 +1,12 @@
 sources = files(
+  'commit.cpp',
   'directory.cpp',
   'history.cpp',
   'index.cpp',
+  'ingest.cpp',
   'locks.cpp',
+  'new_segments.cpp',
+  'open_segments.cpp',
   'ref_syntax.cpp',
   'snapshot.cpp',
   'transaction.cpp',

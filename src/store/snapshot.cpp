@@ -21,11 +21,10 @@ std::optional<Manifest> read_manifest(const StoreDirectory& store, const Digest&
   return parse(*file, id, true);
 }
 
-void write_manifest(const StoreDirectory& store, const Digest& id, const Description& description,
-                    const Placement& placement) {
-  os::StagedFile staged = store.stage(store.manifest(id));
+void write_manifest(const StoreDirectory& store, const Catalog& catalog, const Placement& placement) {
+  os::StagedFile staged = store.stage(store.manifest(catalog.id));
   ContainerWriter(staged, true)
-      .finish(magic::manifest, finished_bytes(encode_manifest(id, description, placement)), id.low);
+      .finish(magic::manifest, finished_bytes(encode_manifest(catalog, placement)), catalog.id.low);
   staged.sync();
   staged.publish();
 }
@@ -42,7 +41,7 @@ std::shared_ptr<const StoredModel> open_by_id(const StoreDirectory& store, const
     manifest.set_title(title);
     std::vector<Segment> segments;
     for (const Digest& segment : manifest.segments())
-      segments.push_back(Segment::try_open(store.segment(segment), segment));
+      segments.emplace_back(Segment::try_open(store.segment(segment), segment)).spare_descriptor();
     if (!std::ranges::all_of(segments, &std::string::empty, &Segment::problem)) {
       // gc replaces a manifest before it removes the segments, and our descriptor pins the old inode.
       const std::optional<os::Status> current = os::status(file->path());
@@ -65,10 +64,10 @@ Snapshot open_snapshot(const StoreDirectory& store, const std::string& ref, bool
     Version version = history.version(commit);
     std::shared_ptr<const StoredModel> model = open_by_id(store, commit.id, may_map, version.ref());
     if (!model) continue;
-    const auto lost = std::ranges::find_if_not(model->segments(), &std::string::empty, &Segment::problem);
-    if (lost == model->segments().end()) return {std::move(version), commit, std::move(model)};
+    const Segment* lost = model->lost_segment();
+    if (lost == nullptr) return {std::move(version), std::move(model)};
     // The version may have been removed since, leaving its manifest to outlive its segments.
-    if (History::read(store, parsed.name).find(parsed).number == tried) throw CorruptError(lost->problem);
+    if (History::read(store, parsed.name).find(parsed).number == tried) throw CorruptError(lost->problem());
   }
 }
 

@@ -11,8 +11,7 @@ namespace mstore {
 
 /// Empty if there is no such file.
 std::optional<Manifest> read_manifest(const StoreDirectory& store, const Digest& id);
-void write_manifest(const StoreDirectory& store, const Digest& id, const Description& description,
-                    const Placement& placement);
+void write_manifest(const StoreDirectory& store, const Catalog& catalog, const Placement& placement);
 [[noreturn]] void throw_missing_manifest(const StoreDirectory& store, const Digest& id);
 
 /// Null if the manifest is gone. A segment that is missing or damaged comes with its `problem`.
@@ -21,7 +20,6 @@ std::shared_ptr<const StoredModel> open_by_id(const StoreDirectory& store, const
 
 struct Snapshot {
   Version version;
-  Commit commit;
   std::shared_ptr<const StoredModel> model;
 };
 

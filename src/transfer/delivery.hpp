@@ -11,7 +11,7 @@ namespace mstore {
 using Supply = std::function<Bytes(const std::string& part)>;
 
 /// Commits a shipment, asking only for the parcels with chunks that the store lacks or holds damaged. It
-/// hashes every chunk from either source, and needs memory for about two parcels.
-void deliver(const Store& store, const std::string& name, const Supply& supply);
+/// hashes every chunk from either source, holds one parcel at a time, and refuses a model that is not `id`.
+void deliver(const Store& store, const std::string& name, const std::string& id, const Supply& supply);
 
 }  // namespace mstore

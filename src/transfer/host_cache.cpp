@@ -18,7 +18,7 @@
 #include "base/text.hpp"
 #include "os/file_lock.hpp"
 #include "os/file_system.hpp"
-#include "store/directory.hpp"
+#include "store/upkeep/gc.hpp"
 
 namespace mstore {
 namespace {
@@ -43,6 +43,7 @@ struct stat examine(const std::string& path, int flags = 0) {
 bool may_be_a_wipe(const Error& error) {
   if (const auto* system = dynamic_cast<const SystemError*>(&error)) return system->code() == ENOENT;
   return dynamic_cast<const NotFoundError*>(&error) != nullptr ||
+         dynamic_cast<const ConflictError*>(&error) != nullptr ||
          dynamic_cast<const FormatError*>(&error) != nullptr;
 }
 
@@ -131,10 +132,10 @@ std::optional<Model> HostCache::find(const std::string& id) const {
 
 Model HostCache::fill(const std::string& id, const Supply& supply) const {
   os::FileLock lock(path() + "/.filling");
-  lock.acquire(os::FileLock::Kind::exclusive);
+  lock.acquire(os::FileLock::Kind::exclusive, Context::begin(), "another worker to fill the cache");
   if (const std::optional<Model> found = find(id)) return *found;
   // Before eviction, so that the chunks of older models can be reused.
-  deliver(store_, cat(cached_prefix, id), supply);
+  deliver(store_, cat(cached_prefix, id), id, supply);
   // The heap would keep the room of a parcel or two for as long as this worker lives.
   ::malloc_trim(0);
   mark_used(id);
@@ -174,13 +175,15 @@ void HostCache::make_room_beside(const std::string& id) const {
       others.emplace_back(os::status(stamp(other)).value_or(os::Status()).modified, other);
   }
   std::ranges::sort(others, std::greater());
+  // Joined, the models could no longer be freed one by one.
+  const auto collect = [&] { collect_garbage(StoreDirectory(path()), {}, SmallSegments::leave); };
   // A worker that was killed while filling leaves its part there.
-  if (!os::list_directory(StoreDirectory(path()).tmp()).empty()) store_.gc();
+  if (!os::list_directory(StoreDirectory(path()).tmp()).empty()) collect();
   for (; !others.empty(); others.pop_back()) {
     if (others.size() < most_cached_models && store_.usage().stored_bytes <= most_bytes_) return;
     store_.remove(cat(cached_prefix, others.back().second), true);
     Context::begin().file_system().remove(stamp(others.back().second));
-    store_.gc();
+    collect();
   }
 }
 

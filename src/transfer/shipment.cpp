@@ -7,10 +7,9 @@
 #include "base/report.hpp"
 #include "base/text.hpp"
 #include "model/description_builder.hpp"
-#include "model/model_id.hpp"
 #include "model/source.hpp"
 #include "tensor/memory.hpp"
-#include "transfer/wire_manifest.hpp"
+#include "transfer/packing_list.hpp"
 
 namespace mstore {
 namespace {
@@ -31,6 +30,10 @@ struct OutgoingChunk {
 };
 
 struct Shipment::State {
+  struct Place {
+    Digest parcel;
+    std::uint64_t position = 0;
+  };
   struct Parcel {
     std::uint64_t size = 0;
     /// Empty for a parcel of an earlier shipment.
@@ -69,13 +72,13 @@ struct Shipment::State {
     for (std::size_t i = 0; i < chunks.size(); ++i) {
       const auto old = previous.places.find(digests[i]);
       if (old != previous.places.end() && places.insert(*old).second)
-        used[old->second.segment] += chunks[i].length;
+        used[old->second.parcel] += chunks[i].length;
     }
     for (const auto& [name, bytes] : used) {
       const std::uint64_t size = previous.parcels.at(name).size;
       if (bytes * most_bytes_per_used_byte >= size) parcels[name].size = size;
     }
-    std::erase_if(places, [&](const auto& place) { return !parcels.contains(place.second.segment); });
+    std::erase_if(places, [&](const auto& place) { return !parcels.contains(place.second.parcel); });
   }
 
   void plan(const Description& description, std::optional<std::span<const Digest>> known,
@@ -85,26 +88,29 @@ struct Shipment::State {
     if (digests.size() != chunks.size()) description.damaged("its tables disagree");
     if (previous != nullptr) inherit(*previous->state_, chunks, digests);
 
-    Placement placement;
+    PackingList list{Catalog::of(description, digests)};
+    std::unordered_map<Digest, std::uint32_t> numbers;
     Parcel* open = nullptr;
     Digest open_name;
     for (std::size_t i = 0; i < chunks.size(); ++i) {
-      if (chunks[i].length == chunk_size && digests[i] == zero_digest()) {
-        placement.add_zero();
+      if (is_zero_chunk(digests[i], chunks[i].length)) {
+        list.places.emplace_back();
         continue;
       }
       const auto [place, fresh] = places.try_emplace(digests[i]);
       if (fresh) {
         if (open == nullptr || open->size >= parcel_size) open = &parcels[open_name = Digest::random()];
-        place->second = {open_name, wire::offset_for(open->size)};
+        place->second = {open_name, open->size};
         open->chunks.emplace_back(chunks[i]).position = open->size;
         open->size += chunks[i].length;
       }
-      placement.add(digests[i], place->second);
+      const auto [number, first] = numbers.try_emplace(place->second.parcel, list.parcels.size());
+      if (first) list.parcels.push_back(place->second.parcel);
+      list.places.push_back({place->second.position, number->second});
     }
-    id = model_id(description, digests);
-    manifest = wire::encode(id, description, placement);
-    order = std::move(placement.segments);
+    id = list.catalog.id;
+    manifest = list.encode();
+    order = std::move(list.parcels);
   }
 
   /// One of these keeps the storages alive.
@@ -114,7 +120,7 @@ struct Shipment::State {
 
   Digest id;
   std::string manifest;
-  std::unordered_map<Digest, Location> places;
+  std::unordered_map<Digest, Place> places;
   std::map<Digest, Parcel> parcels;
   std::vector<Digest> order;
 };
@@ -148,7 +154,7 @@ std::vector<std::string> Shipment::parcels() const {
 }
 
 Bytes Shipment::pack(const std::string& part) const {
-  if (part == wire::manifest_part) return Bytes(state_->manifest);
+  if (part == PackingList::part) return Bytes(state_->manifest);
   const auto found = state_->parcels.find(Digest::parse(part).value_or(Digest()));
   if (found == state_->parcels.end() || found->second.chunks.empty())
     throw ArgumentError(cat("this shipment has no parcel ", quote(part), " to pack"));

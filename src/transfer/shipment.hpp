@@ -6,8 +6,8 @@
 
 #include "mstore/store.hpp"
 
-// Moving a model between hosts, by a transport that the caller provides: a small manifest, and parcels of
-// chunks. A `Shipment` makes them, and `deliver` puts them into a store.
+// Moving a model between hosts, by a transport that the caller provides: a small `PackingList`, and parcels
+// of chunks. A `Shipment` makes them, and `deliver` puts them into a store.
 namespace mstore {
 
 /// For one thread at a time.
@@ -21,9 +21,9 @@ class Shipment {
   ~Shipment();
 
   std::string id() const;
-  /// The names of all the parcels that the manifest needs.
+  /// The names of all the parcels that the packing list names.
   std::vector<std::string> parcels() const;
-  /// The bytes of "manifest", or of a parcel that `previous` did not have.
+  /// The bytes of the packing list, or of a parcel that `previous` did not have.
   Bytes pack(const std::string& part) const;
   /// Lets go of the model's memory. What is left can still be a `previous`.
   void release();

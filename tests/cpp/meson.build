@@ -2,6 +2,7 @@
 test_parts = []
 foreach folder, names : {
   'arena': [
+    'budget_test.cpp',
     'reading_test.cpp',
   ],
   'base': [
@@ -15,16 +16,27 @@ foreach folder, names : {
     'graph_test.cpp',
     'ops_test.cpp',
   ],
+  'model': [
+    'catalog_test.cpp',
+  ],
   'store': [
+    'commit_test.cpp',
     'damage_test.cpp',
     'faults_test.cpp',
     'races_test.cpp',
     'random_test.cpp',
     'store_test.cpp',
+    'waiting_test.cpp',
   ],
   'support': [
     'simulated_disk.cpp',
     'support.cpp',
+  ],
+  'transfer': [
+    'copy_test.cpp',
+    'delivery_test.cpp',
+    'shipment_test.cpp',
+    'transfer_test.cpp',
   ],
   'transform': [
     'transform_test.cpp',

@@ -23,8 +23,8 @@ my %CALLS = (
     Model     => 'close contains count diff evict file file_names files format get graph id info locate metadata '
         . 'names prefetch sizes stats tree verify version',
     Ops   => 'names register unregister',
-    Store => 'copy derive diff export_model gc import_model load log names new open path prune remove resolve save '
-        . 'tag untag usage verify writer',
+    Store => 'copy copy_with_report derive diff export_model gc import_model load log names new open path prune remove '
+        . 'resolve save tag untag usage verify writer',
     Values      => q{},
     Version     => 'bytes_added created id metadata name number ref tags',
     Writer      => 'abort add commit version',

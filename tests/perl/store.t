@@ -47,6 +47,14 @@ subtest 'history' => sub {
 
     my $other = new_store();
     is_deeply( [ map { $_->id } $store->copy( [ $one, 'org/m:best' ], $other ) ], [ $one->id, $two->id ] );
+    $store->tag( $one, 'live' );
+    my $report = $store->copy_with_report( 'org/m:live', $other );
+    is_deeply(
+        [ $report->{versions}[0]->id, $report->@{qw(moved_bytes moved_tags)} ],
+        [ $one->id, 0, ['org/m:live'] ],
+        'a report tells what this call did'
+    );
+    $store->untag( 'org/m', 'live' );
     is_deeply( refs( $store->copy( 'small', $other->path ) ),                     ['small:v1'] );
 
     is_deeply( refs( $store->prune( 'org/m', keep => '1' ) ), [], 'tagged versions stay' );

@@ -48,7 +48,7 @@ JSON_KEYS = {
     "derive m": VERSION,
     "tag m best": VERSION,
     "log m": VERSION,
-    "cp m other": VERSION,
+    "cp m other": f"{VERSION} moved_bytes moved_tags",
     "rm m:v1": VERSION,
     "prune m --keep 0": VERSION,
     "ls": f"{VERSION} versions",

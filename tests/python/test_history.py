@@ -228,3 +228,21 @@ def test_copy_keeps_ids_and_tags_and_sends_only_what_is_missing(store, tmp_path)
         assert [(v.id, v.tags, v.bytes_added) for v in copies] == [(second.id, (), 1000), (first.id, ("base",), MIB)]
         assert other.log("m") == store.log("m")
     assert other.verify().ok
+
+
+def test_copy_reports_what_this_call_sent_and_which_tags_it_moved(store, cli, tmp_path):
+    other = tmp_path / "other"
+    version = store.save("m", [noise(MIB, 0)], tags=["live"])
+    first, again = store.copy("m", other), store.copy("m", other)
+    assert first == again == again.versions == [version]
+    assert (first.moved_bytes, first.logical_bytes, first.moved_tags) == (MIB, MIB, ["m:live"])
+    assert (again.moved_bytes, again.moved_bytes_each, again.moved_tags) == (0, [0], [])
+
+    store.derive("m", metadata={"step": 2}, tags=["live"])
+    said = cli("cp", "m:v1", "m:live", other).stdout
+    assert said.count(" 0 B added") == 2
+    assert "moved the tag m:live to m:v2" in said
+    assert "moved" not in cli("cp", "m:live", other).stdout
+    store.save("m", [noise(1000, 1)], tags=["best"])
+    rows = cli("cp", "m:live", "m:best", other, "--json")
+    assert [(row["moved_bytes"], row["moved_tags"]) for row in rows] == [(0, []), (1000, ["best"])]

@@ -1,6 +1,7 @@
 #include "commands.hpp"
 
 #include <algorithm>
+#include <set>
 
 #include "api/plain.hpp"
 #include "api/quantize.hpp"
@@ -38,13 +39,13 @@ std::string short_id(const Version& version) {
   return version.id.substr(0, 12);
 }
 
-void print_commit(const Version& version) {
-  print(cat(styled(version.ref(), Style::bold), "  ", short_id(version), "  ", size_text(version.bytes_added),
+void print_commit(const Version& version, std::uint64_t bytes_added) {
+  print(cat(styled(version.ref(), Style::bold), "  ", short_id(version), "  ", size_text(bytes_added),
             " added"));
 }
 
 int report_commit(const Arguments& arguments, const Version& version) {
-  if (!as_json(arguments, version)) print_commit(version);
+  if (!as_json(arguments, version)) print_commit(version, version.bytes_added);
   return fine;
 }
 
@@ -166,10 +167,27 @@ int run_cp(const Arguments& arguments) {
     throw ArgumentError("cp takes one or more refs, then the other store's directory");
   const std::vector<Ref> refs(arguments.many.begin(), arguments.many.end() - 1);
   const Store other = other_store(arguments, arguments.many.back());
-  const std::vector<Version> copies = arguments.store().copy(refs, other);
-  if (as_json(arguments, copies)) return fine;
-  std::ranges::for_each(copies, print_commit);
-  print(cat("in the store ", quote(other.path().string())));
+  const TransferReport report = arguments.store().copy_with_report(refs, other);
+  std::set<std::string> unreported(report.moved_tags.begin(), report.moved_tags.end());
+  List rows;
+  for (std::size_t i = 0; i < report.versions.size(); ++i) {
+    const Version& version = report.versions[i];
+    std::vector<std::string> moved = version.tags;
+    std::erase_if(moved,
+                  [&](const std::string& tag) { return unreported.erase(cat(version.name, ":", tag)) == 0; });
+    Dict& row = rows.items.emplace_back(plain(version)).as<Dict>();
+    row.append("moved_bytes", report.moved_bytes_each[i]);
+    row.append("moved_tags", plain(moved));
+    if (arguments.json) continue;
+    print_commit(version, report.moved_bytes_each[i]);
+    for (const std::string& tag : moved)
+      print(cat("moved the tag ", version.name, ":", tag, " to ", version.ref()));
+  }
+  if (arguments.json) {
+    print_json(rows);
+  } else {
+    print(cat("sent ", size_text(report.moved_bytes), " to the store ", quote(other.path().string())));
+  }
   return fine;
 }
 

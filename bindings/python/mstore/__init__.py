@@ -32,6 +32,7 @@ from mstore._reports import (
     Sizes,
     TensorInfo,
     TensorStats,
+    TransferReport,
     UsageReport,
     VerifyReport,
 )
@@ -77,6 +78,7 @@ __all__ = [
     "Store",
     "TensorInfo",
     "TensorStats",
+    "TransferReport",
     "UnsupportedError",
     "UsageReport",
     "VerifyReport",

@@ -1,9 +1,11 @@
 """What calls report."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from mstore._native import decoded
+from mstore._version import Version, version_from
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,6 +159,28 @@ class QuantizeReport:
     max_error: float
     #: Every path written.
     paths: list[str]
+
+
+class TransferReport(list[Version]):
+    """What one call that moves versions did. It is also the list of those, as the destination numbers them."""
+
+    #: The bytes of tensors and files that this call sent; and the part of those that went with each version.
+    moved_bytes: int = 0
+    moved_bytes_each: Sequence[int] = ()
+    #: What the versions would take as files of their own.
+    logical_bytes: int = 0
+    #: The tags that this call set or moved in the destination, as NAME:TAG.
+    moved_tags: Sequence[str] = ()
+
+    @property
+    def versions(self) -> list[Version]:
+        return list(self)
+
+
+def transfer_report(fields: dict[str, Any], destination: str) -> TransferReport:
+    report = TransferReport(version_from(version, destination) for version in fields.pop("versions"))
+    vars(report).update(fields)
+    return report
 
 
 def tensor_info(fields: dict[str, Any]) -> TensorInfo:

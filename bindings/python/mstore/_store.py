@@ -11,7 +11,17 @@ from mstore._graph import Graph, packed
 from mstore._loader import Loader
 from mstore._model import Model, model_from
 from mstore._native import Framework, Mode, PathLike, Strings, decoded, listed, native
-from mstore._reports import DiffReport, GcReport, UsageReport, VerifyReport, diff_report, usage_report, verify_report
+from mstore._reports import (
+    DiffReport,
+    GcReport,
+    TransferReport,
+    UsageReport,
+    VerifyReport,
+    diff_report,
+    transfer_report,
+    usage_report,
+    verify_report,
+)
 from mstore._version import Ref, Version, identity, ref_text, version_from
 
 Expect: TypeAlias = Version | Literal[False] | None
@@ -222,11 +232,14 @@ class Store:
     def usage(self) -> UsageReport:
         return usage_report(self._handle.usage())
 
-    def copy(self, refs: Ref | Iterable[Ref], destination: "Store | PathLike") -> list[Version]:
-        """Copies versions with their ids, names and tags, sending only missing chunks. It is idempotent."""
+    def copy(self, refs: Ref | Iterable[Ref], destination: "Store | PathLike") -> TransferReport:
+        """Copies versions with their ids, names and tags, sending only missing chunks.
+
+        Repeating it changes nothing, and an older version never becomes the newest.
+        """
         target = destination if isinstance(destination, Store) else Store(os.fspath(destination))
         texts = [ref_text(ref) for ref in ([refs] if isinstance(refs, str | Version) else refs)]
-        return [version_from(fields, target._path) for fields in self._handle.copy(texts, target._handle)]
+        return transfer_report(self._handle.copy(texts, target._handle), target._path)
 
 
 def require_store(store: Store) -> Store:

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <set>
 
-#include "base/report.hpp"
 #include "store/snapshot.hpp"
 
 namespace mstore {
@@ -38,7 +37,7 @@ void count_name(Census& census, const StoreDirectory& store, const Digest& hash)
       if (!manifest) throw_missing_manifest(store, commit.id);
       count_model(census, *manifest, user);
       counted.insert(commit.id);
-      report_progress({"reading manifests"});
+      store.context().report({"reading manifests"});
     }
     ++name.versions;
     add_saturating(name.logical_bytes, census.models[commit.id]);

@@ -4,8 +4,8 @@
 #include <cerrno>
 #include <set>
 
+#include "arena/budget.hpp"
 #include "base/report.hpp"
-#include "os/file_system.hpp"
 #include "store/index.hpp"
 #include "store/locks.hpp"
 #include "store/upkeep/relocation.hpp"
@@ -22,14 +22,30 @@ std::uint64_t count_forced(const Moves& moves) {
       std::ranges::count_if(moves, [](const auto& move) { return move.second.forced; }));
 }
 
-bool should_repack(const Census::Tally& tally) {
-  return tally.readable && tally.live_bytes > 0 && tally.wasteful();
+/// The wasteful segments, and the small ones once there are many. A few are left apart, since each can still
+/// be freed whole.
+std::set<Digest> segments_to_repack(const Census& census, std::uint64_t small_size) {
+  constexpr std::size_t fewest_joined = 32;
+  std::set<Digest> chosen;
+  std::vector<std::pair<std::uint64_t, Digest>> small;
+  std::uint64_t total = 0;
+  for (const auto& [id, tally] : census.segments) {
+    if (!tally.readable || tally.live_bytes == 0) continue;
+    if (tally.wasteful()) chosen.insert(id);
+    if (tally.live_bytes < small_size) total += small.emplace_back(tally.live_bytes, id).first;
+  }
+  std::ranges::sort(small);
+  for (; !small.empty() && !budget::worth_joining(small.back().first, total); small.pop_back())
+    total -= small.back().first;
+  if (small.size() < fewest_joined) return chosen;
+  for (const auto& segment : small) chosen.insert(segment.second);
+  return chosen;
 }
 
 /// Temporary files, and manifests that no version names.
-std::vector<std::string> find_litter(const StoreDirectory& store, const Census& census) {
+std::vector<std::string> find_litter(const StoreDirectory& store, const Census& census, bool with_temporary) {
   std::vector<std::string> paths;
-  for (const std::string& name : os::list_directory(store.tmp())) {
+  for (const std::string& name : with_temporary ? os::list_directory(store.tmp()) : paths) {
     const std::string path = store.tmp() + "/" + name;
     if (!os::status(path).value_or(os::Status()).is_directory()) paths.push_back(path);
   }
@@ -39,7 +55,9 @@ std::vector<std::string> find_litter(const StoreDirectory& store, const Census& 
   return paths;
 }
 
-GcReport estimate(const StoreDirectory& store) {
+/// Like a reader it takes no lock.
+GcReport estimate(const StoreDirectory& store, std::uint64_t small_size) {
+  store.require_refs();
   Census census = Census::take(store);
   const Moves moves = plan_merges(store, census);
   std::set<Location> revived;
@@ -50,12 +68,15 @@ GcReport estimate(const StoreDirectory& store) {
       census.segments.at(move.to.segment).live_bytes += length;
   }
   GcReport report{.healed_chunks = count_forced(moves)};
-  for (const std::string& path : find_litter(store, census)) report.freed_bytes += size_of(path);
+  const bool tmp_is_litter = !os::list_directory(store.tmp()).empty() && !is_being_changed(store);
+  const std::set<Digest> repacked = segments_to_repack(census, small_size);
+  for (const std::string& path : find_litter(store, census, tmp_is_litter))
+    report.freed_bytes += size_of(path);
   for (const auto& [id, tally] : census.segments) {
     if (tally.present && tally.live_bytes == 0) {
       report.freed_bytes += tally.file_size;
       ++report.removed_segments;
-    } else if (should_repack(tally)) {
+    } else if (repacked.contains(id)) {
       report.freed_bytes += tally.dead_bytes();
       ++report.repacked_segments;
     } else {
@@ -68,14 +89,15 @@ GcReport estimate(const StoreDirectory& store) {
 /// Each step is durable before the next relies on it, so that a power cut anywhere loses no version.
 class Collector {
  public:
-  explicit Collector(const StoreDirectory& store) : store_(store) {}
+  Collector(const StoreDirectory& store, std::chrono::milliseconds wait, std::uint64_t small_size)
+      : store_(store), lock_(store, wait), small_size_(small_size) {}
 
   GcReport run() {
     // A writer may have been killed between a rename and its sync, and the old ref could then come back.
     store_.file_system().sync_directory(store_.refs());
     census_ = Census::take(store_);
     const Moves merges = plan_merges(store_, census_);
-    for (const std::string& path : find_litter(store_, census_)) remove(path);
+    for (const std::string& path : find_litter(store_, census_, true)) remove(path);
     // This also settles a manifest that a killed writer or gc replaced, whose old segments now look dead.
     store_.file_system().sync_directory(store_.manifests());
     remove_dead_segments(merges);
@@ -101,6 +123,7 @@ class Collector {
 
  private:
   void remove(const std::string& path) {
+    lock_.require_intact();
     const std::uint64_t size = size_of(path);
     store_.file_system().remove(path);
     report_.freed_bytes += size;
@@ -125,8 +148,9 @@ class Collector {
 
   void repack() {
     std::map<Digest, std::vector<std::uint64_t>> offsets;
+    const std::set<Digest> chosen = segments_to_repack(census_, small_size_);
     for (const auto& chunk : census_.live) {
-      if (!should_repack(census_.segments.at(chunk.first.segment))) continue;
+      if (!chosen.contains(chunk.first.segment)) continue;
       offsets[chunk.first.segment].push_back(chunk.first.offset);
       to_copy_ += chunk.second.length;
     }
@@ -154,10 +178,10 @@ class Collector {
       if (copy_chunks(id, offsets, writer, moves)) emptied.push_back(id);
     }
     if (moves.empty()) return;
-    writer.finish();
-    writer.staged().sync();
-    writer.staged().publish();
-    written_ += writer.staged().file().status().size;
+    WrittenSegment segment = writer.finish();
+    segment.staged.sync();
+    segment.staged.publish();
+    written_ += segment.staged.file().status().size;
     apply_moves(store_, census_, moves);
     for (const auto& move : moves)
       census_.segments.at(move.first.segment).live_bytes -= census_.live.at(move.first).length;
@@ -183,13 +207,15 @@ class Collector {
       } else {
         complete = false;
       }
-      report_progress({"repacking", copied_ += chunk.length, to_copy_});
+      store_.context().report({"repacking", copied_ += chunk.length, to_copy_});
     }
     if (!complete) report_warning("gc found damaged chunks and left them in place; verify names the tensors");
     return complete;
   }
 
   const StoreDirectory& store_;
+  const CollectLock lock_;
+  const std::uint64_t small_size_;
   Census census_;
   GcReport report_;
   std::vector<std::byte> buffer_ = std::vector<std::byte>(chunk_size);
@@ -200,10 +226,10 @@ class Collector {
 
 }  // namespace
 
-GcReport collect_garbage(const StoreDirectory& store, const GcOptions& options) {
+GcReport collect_garbage(const StoreDirectory& store, const GcOptions& options, SmallSegments small) {
   if (!store.exists()) return {};
-  const CollectLock lock(store, options.wait);
-  return options.dry_run ? estimate(store) : Collector(store).run();
+  const std::uint64_t small_size = small == SmallSegments::join ? store.context().segment_size() / 64 : 0;
+  return options.dry_run ? estimate(store, small_size) : Collector(store, options.wait, small_size).run();
 }
 
 }  // namespace mstore

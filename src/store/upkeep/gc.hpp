@@ -5,6 +5,9 @@
 
 namespace mstore {
 
-GcReport collect_garbage(const StoreDirectory& store, const GcOptions& options);
+enum class SmallSegments : std::uint8_t { join, leave };
+
+GcReport collect_garbage(const StoreDirectory& store, const GcOptions& options,
+                         SmallSegments small = SmallSegments::join);
 
 }  // namespace mstore

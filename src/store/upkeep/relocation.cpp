@@ -4,8 +4,6 @@
 #include <set>
 
 #include "arena/budget.hpp"
-#include "base/report.hpp"
-#include "os/file_system.hpp"
 #include "store/snapshot.hpp"
 
 namespace mstore {
@@ -17,7 +15,10 @@ std::vector<std::vector<Location>> find_duplicates(const StoreDirectory& store, 
   for (const auto& [location, chunk] : census.live) places[chunk.digest].push_back(location);
   for (const auto& [id, tally] : census.segments) {
     if (!tally.table_sound || tally.dead_bytes() == 0) continue;
-    for (const SegmentChunk& chunk : Segment::open(store.segment(id), id).read_table()) {
+    // In a dry run, a gc may have removed it since.
+    const Segment segment = Segment::try_open(store.segment(id), id);
+    if (!segment.problem().empty()) continue;
+    for (const SegmentChunk& chunk : segment.read_table()) {
       const auto found = places.find(chunk.digest);
       if (found != places.end() && !census.live.contains({id, chunk.offset}))
         found->second.push_back({id, chunk.offset});
@@ -81,35 +82,12 @@ class Merger {
   std::map<Digest, Segment> open_;
 };
 
-struct Relocated {
-  Placement placement;
-  std::size_t run_breaks = 0;
-  std::size_t moved = 0;
-  std::uint64_t bytes = 0;
-};
-
-Relocated relocate(const Manifest& manifest, const Moves& moves, bool forced_only) {
-  Relocated result;
-  std::optional<std::uint32_t> current;
-  Location run_end;
-  manifest.for_each_chunk([&](std::uint32_t storage, const ChunkRecord& chunk) {
-    Location location;
-    if (chunk.zero()) {
-      result.placement.add_zero();
-    } else {
-      location = manifest.location(chunk);
-      if (const auto move = moves.find(location);
-          move != moves.end() && (move->second.forced || !forced_only)) {
-        location = move->second.to;
-        ++result.moved;
-      }
-      result.placement.add(chunk.digest, location);
-    }
-    if (std::exchange(current, storage) == storage && location != run_end) ++result.run_breaks;
-    run_end = {location.segment, chunk.zero() ? 0 : location.offset + chunk.length};
-    result.bytes += chunk.length;
-  });
-  return result;
+Placement relocate(Placement places, const Moves& moves, bool forced_only) {
+  for (Location& place : places) {
+    const auto move = moves.find(place);
+    if (move != moves.end() && (move->second.forced || !forced_only)) place = move->second.to;
+  }
+  return places;
 }
 
 }  // namespace
@@ -118,7 +96,7 @@ Moves plan_merges(const StoreDirectory& store, const Census& census) {
   Merger merger(store, census);
   for (std::vector<Location>& places : find_duplicates(store, census)) {
     merger.merge(std::move(places));
-    report_progress({"comparing duplicates"});
+    store.context().report({"comparing duplicates"});
   }
   return std::move(merger.moves);
 }
@@ -135,18 +113,21 @@ bool apply_moves(const StoreDirectory& store, const Census& census, const Moves&
   for (const Digest& id : models) {
     const std::optional<Manifest> manifest = read_manifest(store, id);
     if (!manifest) throw_missing_manifest(store, id);
-    const Relocated least = relocate(*manifest, moves, true);
-    const Relocated most = relocate(*manifest, moves, false);
-    const bool affordable = most.run_breaks <= std::max(least.run_breaks, budget::runs) &&
-                            most.placement.segments.size() <=
-                                std::max(least.placement.segments.size(), budget::segments(0, most.bytes));
-    const Relocated& chosen = affordable ? most : least;
-    if (chosen.moved == 0) continue;
+    const Placement old = manifest->placement();
+    const Placement least = relocate(old, moves, true);
+    const Placement most = relocate(old, moves, false);
+    const std::vector<ChunkShape> shapes = manifest->catalog().shapes();
+    const auto needed = budget::Spread::of(shapes, least, store.context().segment_size());
+    const auto wanted = budget::Spread::of(shapes, most, store.context().segment_size());
+    const bool affordable = wanted.run_breaks <= std::max(needed.run_breaks, budget::runs) &&
+                            wanted.segments <= std::max(needed.segments, needed.allowed_segments);
+    const Placement& chosen = affordable ? most : least;
+    if (chosen == old) continue;
     // The new places lie in a segment that gc has just made, or perhaps in a killed writer's.
     if (!changed) store.file_system().sync_directory(store.arena());
-    write_manifest(store, id, manifest->description(), chosen.placement);
+    write_manifest(store, manifest->catalog(), chosen);
     changed = true;
-    report_progress({"replacing manifests"});
+    store.context().report({"replacing manifests"});
   }
   if (changed) store.file_system().sync_directory(store.manifests());
   return changed;

@@ -60,28 +60,47 @@ Sharing find_sharing(const StoreDirectory& store, const Ref& ref) {
   const Snapshot snapshot = open_snapshot(store, ref.text(), true);
   const Manifest& manifest = snapshot.model->manifest();
   std::unordered_map<Location, bool> shared;
+  std::uint64_t stored_bytes = 0;
   manifest.for_each_chunk([&](std::uint32_t, const ChunkRecord& chunk) {
-    if (!chunk.zero()) shared[manifest.location(chunk)] = false;
+    if (!chunk.zero() && shared.emplace(manifest.location(chunk), false).second) stored_bytes += chunk.length;
   });
 
   Sharing sharing;
   std::set<std::string> sharers;
-  const auto compare = [&](const std::string& other_name, const Manifest& other) {
-    if (std::ranges::find_first_of(other.segments(), manifest.segments()) == other.segments().end()) return;
+  // By segment, the chunks that no other name has been seen to use.
+  std::unordered_map<Digest, std::size_t> unshared;
+  for (const auto& chunk : shared) ++unshared[chunk.first.segment];
+  const auto compare = [&](const Manifest& other, bool known_to_share) {
+    const auto may_tell_more = [&](const Digest& segment) {
+      const auto found = unshared.find(segment);
+      return found != unshared.end() && (found->second > 0 || !known_to_share);
+    };
+    if (std::ranges::none_of(other.segments(), may_tell_more)) return known_to_share;
     other.for_each_chunk([&](std::uint32_t, const ChunkRecord& chunk) {
-      const auto found = chunk.zero() ? shared.end() : shared.find(other.location(chunk));
+      const auto found = shared.find(other.location(chunk));
       if (found == shared.end()) return;
-      if (!std::exchange(found->second, true)) sharing.shared_bytes += chunk.length;
-      sharers.insert(other_name);
+      known_to_share = true;
+      if (std::exchange(found->second, true)) return;
+      sharing.shared_bytes += chunk.length;
+      --unshared[found->first.segment];
     });
+    return known_to_share;
   };
+  // Whether each model that has been read shares a chunk, where that was settled.
+  std::unordered_map<Digest, bool> shares;
   for (const Digest& hash : store.name_hashes()) {
     try {
       History history = History::read(store, hash);
       if (history.name() == snapshot.version.name) continue;
       for (const Commit& commit : history.commits()) {
-        if (const std::optional<Manifest> other = read_manifest(store, commit.id))
-          compare(history.name(), *other);
+        const bool known = sharers.contains(history.name());
+        if (known && sharing.shared_bytes == stored_bytes) break;
+        if (const auto settled = shares.find(commit.id); settled != shares.end()) {
+          if (settled->second) sharers.insert(history.name());
+        } else if (const std::optional<Manifest> other = read_manifest(store, commit.id)) {
+          if (compare(*other, known)) sharers.insert(history.name());
+          if (!known) shares[commit.id] = sharers.contains(history.name());
+        }
       }
     } catch (const CorruptError&) {
       // Damage to another model is for verify to report, and must not keep this one from being inspected.

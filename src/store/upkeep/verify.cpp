@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "model/model_id.hpp"
 #include "store/snapshot.hpp"
 
 namespace mstore {
@@ -13,6 +12,10 @@ struct VersionName {
   std::string name;
   std::uint64_t number;
 };
+
+bool is_unchanged(const os::Status& before, const os::Status& now) {
+  return before.same_file(now) && before.modified == now.modified && before.size == now.size;
+}
 
 class Verifier {
  public:
@@ -35,6 +38,12 @@ class Verifier {
   VerifyReport finish() {
     for (const auto& model : versions_)
       guarded([&] { note(check(model.first), model.second); }, model.second);
+    for (Damage& damage : report_.damaged) {
+      // Shorter first, so that v9 comes before v10.
+      std::ranges::sort(damage.versions, {}, [](const std::string& ref) {
+        return std::pair<std::size_t, std::string_view>(ref.size(), ref);
+      });
+    }
     return std::move(report_);
   }
 
@@ -43,21 +52,32 @@ class Verifier {
     const std::shared_ptr<const StoredModel> model = open_by_id(store_, id, true);
     if (!model) throw_missing_manifest(store_, id);
     const Description& description = model->description();
-    if (model_id(description, model->manifest().digests()) != id)
-      description.damaged("its contents do not give its id");
+    model->manifest().catalog().check_id();
     std::vector<std::uint32_t> storages(description.storages.size());
     std::iota(storages.begin(), storages.end(), 0);
-    const Source::Check result = model->check(storages, true, versions_.size() > 1 ? &sound_ : nullptr);
+    const Source::Check result = model->check(storages, true, versions_.size() > 1 ? &verdicts_ : nullptr);
     report_.checked_bytes += result.bytes;
     return description.name_damage(result.damaged);
+  }
+
+  /// A history is read again only once it has been replaced.
+  bool still_exists(const VersionName& version) {
+    const std::optional<os::Status> now = os::status(store_.history(StoreDirectory::hash_of(version.name)));
+    if (!now) return false;
+    auto known = histories_.find(version.name);
+    if (known == histories_.end() || !is_unchanged(known->second.first, *now)) {
+      known = histories_.insert_or_assign(version.name, std::pair(*now, History::read(store_, version.name)))
+                  .first;
+      known->second.second.commits();
+    }
+    return known->second.second.numbered(version.number).has_value();
   }
 
   void note(const std::vector<Damage>& findings, const std::vector<VersionName>& touched) {
     if (findings.empty()) return;
     std::vector<std::string> refs;
     for (const VersionName& version : touched) {
-      if (History::read(store_, version.name).numbered(version.number))
-        refs.push_back(version.name + ":v" + std::to_string(version.number));
+      if (still_exists(version)) refs.push_back(version.name + ":v" + std::to_string(version.number));
     }
     if (refs.empty() && !touched.empty()) return;
     for (const Damage& finding : findings) {
@@ -66,17 +86,14 @@ class Verifier {
       if (fresh) report_.damaged.push_back(finding);
       std::vector<std::string>& versions = report_.damaged[known->second].versions;
       versions.insert(versions.end(), refs.begin(), refs.end());
-      // Shorter first, so that v9 comes before v10.
-      std::ranges::sort(versions, {}, [](const std::string& ref) {
-        return std::pair<std::size_t, std::string_view>(ref.size(), ref);
-      });
     }
   }
 
   const StoreDirectory& store_;
   std::map<Digest, std::vector<VersionName>> versions_;
   std::map<std::pair<std::string, std::string>, std::size_t> positions_;
-  SoundChunks sound_;
+  std::map<std::string, std::pair<os::Status, History>> histories_;
+  Verdicts verdicts_;
   VerifyReport report_;
 };
 
@@ -99,7 +116,7 @@ VerifyReport verify_store(const StoreDirectory& store, const std::optional<std::
   for (const Digest& id : store.segment_ids()) {
     // One that cannot be opened is reported with the tensors that it held, if it held any.
     const Segment segment = Segment::try_open(store.segment(id), id);
-    if (segment.problem.empty()) verifier.guarded([&] { segment.read_table(); });
+    if (segment.problem().empty()) verifier.guarded([&] { segment.read_table(); });
   }
   return verifier.finish();
 }

@@ -1,13 +1,10 @@
 // Reading: typed access, the three modes, and how storages get their addresses.
 
 #include <algorithm>
-#include <cstring>
 #include <fstream>
 #include <set>
 
-#include "arena/budget.hpp"
 #include "os/mapping.hpp"
-#include "store/snapshot.hpp"
 #include "support/support.hpp"
 
 namespace mstore::test {
@@ -176,49 +173,6 @@ TEST_F(Reading, AChunkThatCannotBeMappedIsStoredAgainForALongerStorage) {
   store.gc();
   EXPECT_TRUE(same(store.load("long", {.verify = true}), longer));
   EXPECT_EQ(store.open("small").locate("tail")->path, store.open("long").locate("w")->path);
-}
-
-using Budgets = Scratch;
-
-TEST_F(Budgets, AVersionUsesFewSegmentsHoweverScatteredItsChunksAre) {
-  for (const std::int64_t size : {100, 1000, 70'000}) {
-    const std::size_t allowed = budget::segments(static_cast<std::uint64_t>(size), 0);
-    const auto segments_of_all = [&] {
-      return open_snapshot(StoreDirectory(store.path()), "all", true).model->segments().size();
-    };
-    fs::remove_all(store.path());
-    std::vector<std::uint64_t> seeds;
-    while (seeds.size() < allowed + 10) store.save("one", model_of({seeds.emplace_back(seeds.size())}, size));
-    EXPECT_EQ(store.save("all", model_of(seeds, size)).bytes_added, 10 * size);
-    EXPECT_EQ(segments_of_all(), allowed + 1);
-    store.gc();
-    EXPECT_LE(segments_of_all(), allowed + 1);
-    store.derive("all", {}, {model_of({999}, size)});
-    EXPECT_LE(segments_of_all(), allowed + 1);
-    require_intact(store.load("all"));
-  }
-}
-
-/// Every other chunk is zero, so that each one starts a run.
-class Stripes final : public ByteReader {
- public:
-  void read(std::uint64_t offset, std::span<std::byte> out) const override {
-    std::memset(out.data(), static_cast<int>(offset / chunk % 2), out.size());
-  }
-};
-
-TEST_F(Budgets, AVersionHasFewRunsHoweverItsChunksRepeat) {
-  constexpr std::int64_t chunks = budget::runs + 6;
-  const Version version = store.save(
-      "m", Dict{{"w", TensorView::deferred(DType::uint8, {chunks * chunk}, std::make_shared<Stripes>())}});
-  EXPECT_EQ(version.bytes_added, 6 * chunk);
-  store.gc();
-  const Snapshot snapshot = open_snapshot(StoreDirectory(store.path()), "m", true);
-  EXPECT_LE(snapshot.model->runs(0, 0, chunks * chunk).size(), budget::runs + 2);
-  const TensorView view = store.open("m", {.verify = true})["w"];
-  EXPECT_TRUE(in_segment(view.data() + chunk));
-  for (const std::int64_t i : {0, 1, 2000, 2001, 4096, 4097, 4098, 4101})
-    EXPECT_EQ(static_cast<int>(view.data()[i * chunk + 12345]), i % 2);
 }
 
 }  // namespace

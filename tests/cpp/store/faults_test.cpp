@@ -212,9 +212,12 @@ Plan full_from_create(int number) {
   return [number](const Call& call) mutable { return call.kind == "create" && --number <= 0 ? ENOSPC : 0; };
 }
 
+Store copy_source(const Store& store) {
+  return Store(store.path().parent_path().parent_path().parent_path() / "source");
+}
+
 void copy_two_versions(const Store& store) {
-  const Store source(store.path().parent_path().parent_path().parent_path() / "source");
-  source.copy({"m:v1", "m:v2"}, store);
+  copy_source(store).copy({"m:v1", "m:v2"}, store);
 }
 
 struct Scenario {
@@ -225,6 +228,7 @@ struct Scenario {
   Step last;
   /// A copy commits each version by itself, so the second one's last sync also covers the first.
   int repeated_syncs = 0;
+  std::uint64_t segment_size = Environment().segment_size;
 };
 
 void PrintTo(const Scenario& scenario, std::ostream* out) {
@@ -237,7 +241,15 @@ std::vector<Scenario> scenarios() {
   const Action derive = [](const Store& store) { store.derive("m", {}, {model_of({50}), {"3"}}); };
   const Action tag = [](const Store& store) { store.tag("m:v2", "best"); };
   const Action save_blocks = [](const Store& store) { store.save("m", model_of({50}, chunk + 100'000)); };
+  const Action save_three = [](const Store& store) { store.save("m", model_of({1, 50, 51, 52})); };
+  const Action copy_three = [](const Store& store) { copy_source(store).copy({"three"}, store); };
+  const Action one_of_three = [](const Store& store) { store.save("three", model_of({1})); };
+  const Action copy_older = [](const Store& store) { copy_source(store).copy({"m:v1"}, store); };
+  const Action copy_newest = [](const Store& store) { copy_source(store).copy({"m:v2"}, store); };
+  const Step killed_copy = {copy_older, "m", killed_before_syncing("manifests")};
   const Step killed_repack = collecting(killed_before_syncing("manifests", 2));
+  const std::vector<Step> killed_upkeep = {killed_repack, pruning("m", killed_before_syncing("refs")),
+                                           pruning("b", killed_before_syncing("refs"))};
   return {
       {"FirstSave", nothing, {}, saving()},
       {"Save", two_versions, {}, saving()},
@@ -246,6 +258,10 @@ std::vector<Scenario> scenarios() {
       {"Tag", two_versions, {}, {tag, "m"}},
       {"Prune", prunable_names, {}, pruning("m")},
       {"Copy", [](const Store& store) { store.save("m", model_of({1})); }, {}, {copy_two_versions, "m"}, 1},
+      {"SaveAcrossSegments", two_versions, {}, {save_three, "m"}, 0, 1000},
+      {"CopyAcrossSegments", one_of_three, {}, {copy_three, "three"}, 0, 1000},
+      {"RepackAcrossSegments", garbage, killed_upkeep, collecting(), 0, 2500},
+      {"CopyUnderTheNewestAfterAKill", copy_newest, {killed_copy}, {copy_older, "m"}},
       {"SaveAfterKilledMkdir", nothing, {saving(killed_before_syncing("models"))}, saving()},
       {"SaveAfterKilledFirstSave", nothing, {saving(killed_before_syncing("store"))}, saving()},
       {"SaveOnKilledWritersSegment", two_versions, {saving(killed_before_syncing("arena"))}, saving()},
@@ -255,17 +271,17 @@ std::vector<Scenario> scenarios() {
        {killed_repack, pruning("m", killed_before_syncing("refs")),
         saving_a_good_copy(killed_before_syncing("arena"))},
        collecting()},
-      {"GcOnFullDisk",
-       garbage,
-       {killed_repack, pruning("m", killed_before_syncing("refs")),
-        pruning("b", killed_before_syncing("refs"))},
-       collecting(full_from_create(3))},
+      {"GcOnFullDisk", garbage, killed_upkeep, collecting(full_from_create(3))},
   };
 }
 
 class FaultFixture : public Scratch {
  protected:
-  FaultFixture() { two_versions(Store(directory / "source")); }
+  FaultFixture() {
+    const Store source(directory / "source");
+    two_versions(source);
+    source.save("three", model_of({1, 50, 51, 52}));
+  }
 
   Image image_after(const Action& prepare) {
     write_image({}, directory / "disk");
@@ -299,6 +315,7 @@ class Faults : public FaultFixture, public testing::WithParamInterface<Scenario>
     return calls;
   }
 
+  const QuickDisk sized{GetParam().segment_size};
   const Image start = image_after(GetParam().prepare);
 };
 
@@ -410,6 +427,15 @@ TEST_F(KillThenPowerCut, TheNextChangeIsDurableWhereverTheLastOneDied) {
   }
   EXPECT_GT(images, 100);
   RecordProperty("images", static_cast<int>(images));
+}
+
+TEST_F(KillThenPowerCut, ACopyThatFindsItsWorkDoneMakesItDurable) {
+  Trial trial(directory,
+              image_after([](const Store& mirror) { copy_source(mirror).copy({"m:v1"}, mirror); }));
+  ASSERT_FALSE(trial.run({copy_two_versions, "m", killed_before_syncing("refs", 2)}, false));
+  ASSERT_EQ(trial.store().log("m").size(), 2);
+  ASSERT_TRUE(trial.run({copy_two_versions, "m"}, true));
+  EXPECT_NO_THROW(trial.require_every_cut_recovers());
 }
 
 class FileFaults : public Scratch {

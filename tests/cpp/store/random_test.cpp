@@ -210,10 +210,15 @@ class Mirror {
     const Version copied = from.store.copy({ref}, to.store).at(0);
     const PlainHistory::Entry& entry = from.plain[name].versions.at(number);
     PlainHistory& history = to.plain[name];
-    const auto earlier = std::ranges::find(history.versions, entry.origin,
-                                           [](const auto& item) { return item.second.origin; });
-    require(copied.number == (earlier != history.versions.end() ? earlier->first : history.add(entry)),
-            "a copy got the wrong number");
+    // Which number a copy gets has a plain model of its own, beside the other tests of copying.
+    const std::uint64_t newest = history.newest();
+    if (!history.versions.contains(copied.number)) {
+      history.versions[copied.number] = entry;
+      history.counter = std::max(history.counter, copied.number);
+      if (copied.number > newest && to.store.resolve(name).number > copied.number)
+        history.add(history.versions.at(newest));
+    }
+    require(history.versions.at(copied.number).origin == entry.origin, "a copy got another's number");
     for (const std::string& tag : from.plain[name].tags_of(number)) history.tags[tag] = copied.number;
   }
 

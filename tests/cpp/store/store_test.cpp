@@ -1,6 +1,6 @@
-// Changing a store: derive, copy, diff, usage, gc and the writer.
+// Changing a store: derive, diff, usage, gc and the writer.
 
-#include "arena/segment.hpp"
+#include "arena/placement.hpp"
 #include "support/support.hpp"
 
 namespace mstore::test {
@@ -46,38 +46,6 @@ TEST_F(Deriving, FromABareNameNoticesACommitInBetween) {
   EXPECT_THROW(store.derive("m", {}, {model_of({3})}), ConflictError);
   EXPECT_EQ(store.log("m").size(), 2);
   EXPECT_EQ(litter_in(store), Names());
-}
-
-using Copying = Scratch;
-
-TEST_F(Copying, KeepsIdsAndTagsSendsOnlyWhatIsMissingAndIsIdempotent) {
-  const Store other(directory / "other");
-  other.save("unrelated", model_of({1}));
-  const Version first = store.save("m", model_of({1, 2}), {{{"step", 1}}}, {{"best"}});
-  const Version second = store.save("m", model_of({1, 2, 3}));
-  EXPECT_THROW(store.copy({"m", "m:typo"}, other), NotFoundError);
-  EXPECT_EQ(other.names(), Names{"unrelated"});
-  for (int round = 0; round < 2; ++round) {
-    const std::vector<Version> copied = store.copy({second, first}, other);
-    EXPECT_EQ(copied.at(0).id, second.id);
-    EXPECT_EQ(copied.at(1).created, first.created);
-    EXPECT_EQ(other.log("m").size(), 2);
-    EXPECT_EQ(other.usage().stored_bytes, 3000);
-  }
-  fs::remove_all(store.path());
-  EXPECT_EQ(other.resolve("m:best").id, first.id);
-  EXPECT_TRUE(same(other.load("m", {.verify = true}), model_of({1, 2, 3})));
-}
-
-TEST_F(Copying, AStoreMovedAsPlainFilesWorksWithoutItsIndexAndLocks) {
-  store.save("m", model_of({1}));
-  const Store moved(directory / "moved");
-  fs::create_directory(moved.path());
-  for (const char* part : {"format", "arena", "manifests", "refs"})
-    fs::copy(store.path() / part, moved.path() / part);
-  fs::remove_all(store.path());
-  EXPECT_TRUE(same(moved.load("m", {.verify = true}), model_of({1})));
-  EXPECT_EQ(moved.save("m", model_of({1, 2})).bytes_added, 1000);
 }
 
 using Refs = Scratch;
@@ -186,6 +154,21 @@ TEST_F(Collecting, NeverTouchesADirectoryThatIsNotAStore) {
   EXPECT_EQ(read_file(store.path() / "tmp" / "thesis.tex"), "mine");
 }
 
+using Verifying = Scratch;
+
+TEST_F(Verifying, DamageThatManyVersionsShareIsReadOnceAndNamesThemAll) {
+  constexpr std::int64_t size = 60'000;
+  store.save("m", model_of({1}, size));
+  Names refs{"m:v1"};
+  while (refs.size() < 200) refs.push_back(store.derive("m", {}, {{}, {}, {{{"step", refs.size()}}}}).ref());
+  rot(store, "m", "1");
+  const std::uint64_t before = bytes_read();
+  const VerifyReport report = store.verify();
+  EXPECT_LT(bytes_read() - before, size + refs.size() * 1000);
+  ASSERT_EQ(report.damaged.size(), 1);
+  EXPECT_EQ(report.damaged[0].versions, refs);
+}
+
 using Writing = Scratch;
 
 TEST_F(Writing, AWriterConsumesEachValueAndNeverTies) {
@@ -221,13 +204,14 @@ TEST_F(Writing, RealSyncsSucceedAndNoPreallocatedBlockOutlivesTheSave) {
   EXPECT_TRUE(same(store.load("m"), model));
 }
 
-TEST_F(Writing, AStreamedModelTakesOneSegmentForEachGibibyte) {
-  const auto chunks = static_cast<std::uint64_t>(effort(4, 600));
+TEST_F(Writing, AStreamedModelTakesASegmentWheneverOneIsFull) {
+  constexpr std::uint64_t chunks = 7;
+  const QuickDisk small_segments(3 * chunk);
   Writer writer = store.writer("m");
   for (std::uint64_t seed = 0; seed < chunks; ++seed) writer.add(cat(seed), noise(seed, chunk));
   writer.add("00", noise(0, chunk));
   EXPECT_EQ(writer.commit().bytes_added, chunks * chunk);
-  EXPECT_EQ(files_in(store.path() / "arena").size(), 1 + chunks * chunk / Environment().segment_size);
+  EXPECT_EQ(files_in(store.path() / "arena").size(), 3);
   require_intact(store.load("m", {.verify = true}));
 }
 

@@ -141,6 +141,25 @@ Names litter_in(const Store& store) {
   return litter;
 }
 
+std::uint64_t bytes_read() {
+  std::string label;
+  std::uint64_t bytes = 0;
+  require(std::ifstream("/proc/self/io") >> label >> bytes && label == "rchar:", "cannot count reads");
+  return bytes;
+}
+
+Mapped mapped_under(const fs::path& directory) {
+  Mapped mapped;
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) {
+    if (line.find(directory.string()) == std::string::npos) continue;
+    ++mapped.areas;
+    mapped.bytes +=
+        std::stoull(line.substr(line.find('-') + 1), nullptr, 16) - std::stoull(line, nullptr, 16);
+  }
+  return mapped;
+}
+
 pid_t spawn(const std::function<void()>& work) {
   std::fflush(nullptr);
   const pid_t child = ::fork();

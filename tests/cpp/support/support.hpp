@@ -82,6 +82,16 @@ std::vector<fs::path> files_in(const fs::path& directory);
 /// Temporary files, and manifests and segments that no version uses.
 Names litter_in(const Store& store);
 
+/// By all of this process's threads, with system calls.
+std::uint64_t bytes_read();
+
+struct Mapped {
+  std::size_t areas = 0;
+  std::uint64_t bytes = 0;
+};
+/// This process's mappings of the files in a directory.
+Mapped mapped_under(const fs::path& directory);
+
 /// Runs `work` in a child process, whose exit status is 0, or 1 if it throws.
 pid_t spawn(const std::function<void()>& work);
 /// The exit status, or minus the signal.

@@ -97,9 +97,14 @@ sub diff ( $self, $old, $new, @pairs ) {
 }
 
 sub copy ( $self, $refs, $destination ) {
+    return $self->copy_with_report( $refs, $destination )->{versions}->@*;
+}
+
+sub copy_with_report ( $self, $refs, $destination ) {
     my $target = is_a( $destination, __PACKAGE__ )          ? $destination : __PACKAGE__->new( $destination // q{} );
     my @refs   = map { name_text($_) } ref $refs eq 'ARRAY' ? $refs->@*    : $refs;
-    return $target->_versions( $self->_handle->copy( \@refs, $target->_handle ) );
+    my $report = $self->_handle->copy( \@refs, $target->_handle );
+    return { $report->%*, versions => [ $target->_versions( $report->{versions} ) ] };
 }
 
 no MStore::Arguments;
@@ -251,6 +256,14 @@ C<logical_bytes>, C<stored_bytes>, C<dead_bytes>, C<disk_bytes>, and C<names>, a
 
     my @copies = $store->copy( \@refs, $other_store_or_path );
 
-Copies versions with their ids, names and tags, sending only missing chunks. Repeating it changes nothing.
+Copies versions with their ids, names and tags, sending only missing chunks. Repeating it changes nothing, and
+an older version never becomes the newest.
+
+=head2 copy_with_report
+
+    my $report = $store->copy_with_report( \@refs, $other_store_or_path );
+
+As C<copy>, with a hash of what this call did: C<versions>, C<moved_bytes>, C<moved_bytes_each>, C<logical_bytes>, and
+C<moved_tags> as C<NAME:TAG>.
 
 =cut

@@ -1,0 +1,69 @@
+#include "transfer/transfer.hpp"
+
+#include <algorithm>
+
+#include "base/text.hpp"
+#include "store/commit.hpp"
+#include "transfer/planned_ingest.hpp"
+
+namespace mstore {
+namespace {
+
+using Held = std::vector<std::optional<Location>>;
+
+/// The chunks that the store has, and that a plan stores again.
+class OwnChunks final : public ReadingSource {
+ public:
+  OwnChunks(OpenSegments& segments, const Held& held) : segments_(segments), held_(held) {}
+
+  std::string damage_to(const WantedChunk& chunk) const override {
+    return cat(quote(segments_.get(held_[chunk.number]->segment)->path()),
+               " changed while it was read; try again");
+  }
+
+ private:
+  void read(const WantedChunk& chunk, std::span<std::byte> out) override {
+    const Location& place = *held_[chunk.number];
+    if (place.zero()) return void(std::ranges::fill(out, std::byte{0}));
+    segments_.get(place.segment)->read(place.offset, out);
+  }
+
+  OpenSegments& segments_;
+  const Held& held_;
+};
+
+}  // namespace
+
+Transfer::Receipt Transfer::receive(const Catalog& catalog, ChunkSource& source) {
+  const StoreDirectory& store = lock_.store();
+  catalog.check_id();
+  const Placement existing = existing_placement(store, catalog);
+  const Held held = held_.find(catalog, existing);
+  if (!existing.empty() && std::ranges::equal(held, existing)) {
+    // The manifest may be that of a writer who was killed before this sync.
+    store.file_system().sync_directory(store.manifests());
+    return {};
+  }
+
+  const Plan plan = Plan::make(catalog, held, store.context().segment_size());
+  PlannedIngest ingest(store, plan,
+                       [&](std::uint64_t done) { store.context().report({"saving", done, plan.new_bytes}); });
+  Receipt receipt{.bytes_added = plan.new_bytes};
+  std::vector<WantedChunk> missing;
+  std::vector<WantedChunk> stored_again;
+  for (const WantedChunk& chunk : ingest.needed()) {
+    (held[chunk.number] ? stored_again : missing).push_back(chunk);
+    if (!held[chunk.number]) receipt.moved_bytes += chunk.length;
+  }
+  OwnChunks own(held_.segments(), held);
+  ingest.fill(source, missing);
+  ingest.fill(own, stored_again);
+
+  std::future<void> indexing = ingest.segments().publish(held_.index());
+  commit_model(lock_, catalog, plan.placement);
+  indexing.get();
+  held_.add(plan);
+  return receipt;
+}
+
+}  // namespace mstore
