@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "os/eviction.hpp"
+
 namespace mstore {
 namespace {
 
@@ -161,7 +163,7 @@ void MappedSource::bring_in(std::span<const std::byte> mapped) const {
 }
 
 void MappedSource::give_back(std::span<const std::span<const std::byte>> mapped) const {
-  for (const std::span<const std::byte> range : mapped) os::page_out(range);
+  os::page_out(mapped);
   // Whole ranges, since the kernel keeps a huge page that a request only partly covers.
   std::vector<StoredModel::Run> ranges;
   model_->manifest().for_each_chunk([&](std::uint32_t, const ChunkRecord& chunk) {

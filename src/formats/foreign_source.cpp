@@ -173,7 +173,7 @@ class ForeignSource final : public Source {
     for (const InputFile& input : inputs_.files()) {
       // Parsing, converting and inflating have mapped pages too, and those would stay in the cache.
       if (inputs_.reading() == Reading::mapped)
-        os::page_out(std::span(input.bytes().begin_address(), input.bytes().size()));
+        os::page_out(std::array{std::span(input.bytes().begin_address(), input.bytes().size())});
       input.file().drop_cache(0, input.bytes().size());
     }
   }

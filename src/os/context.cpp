@@ -23,8 +23,10 @@ Environment EnvironmentScope::innermost() {
   return innermost_scope != nullptr ? innermost_scope->environment_ : Environment();
 }
 
-unsigned Context::threads() const {
-  return environment_.threads != 0 ? environment_.threads : thread_count();
+Context Context::begin() {
+  Environment environment = EnvironmentScope::innermost();
+  if (environment.threads == 0) environment.threads = threads_asked_for();
+  return Context(environment);
 }
 
 void Context::report(const Progress& progress) const {

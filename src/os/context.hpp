@@ -40,11 +40,10 @@ class EnvironmentScope {
 class Context {
  public:
   /// For a call that this thread starts now.
-  static Context begin() { return Context(EnvironmentScope::innermost()); }
+  static Context begin();
 
   os::FileSystem& file_system() const { return *environment_.file_system; }
   std::uint64_t segment_size() const { return environment_.segment_size; }
-  unsigned threads() const;
 
   /// Tells this thread's `Monitor`, if it has one. If that throws, the call is cancelled.
   void report(const Progress& progress) const;

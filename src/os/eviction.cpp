@@ -167,8 +167,4 @@ void page_out(std::span<const std::span<const std::byte>> ranges) {
   if (!maybe_written.empty() && !drop_unwritten_pages(maybe_written)) drop_unwritten_areas(maybe_written);
 }
 
-void page_out(std::span<const std::byte> bytes) {
-  page_out(std::span(&bytes, 1));
-}
-
 }  // namespace mstore::os

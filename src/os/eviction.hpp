@@ -6,7 +6,7 @@
 
 namespace mstore::os {
 
-/// `page_out` for many ranges, which share the cost of learning what has been written.
+/// Reclaims mapped pages without losing what was written to them.
 void page_out(std::span<const std::span<const std::byte>> ranges);
 
 /// How `page_out` learns whether a mapping can have been written to, and whose files it shows.

@@ -52,7 +52,4 @@ std::int64_t set_mapping_budget(std::int64_t areas);
 /// Faults mapped bytes in. False if that failed, where touching them could have raised SIGBUS.
 bool populate(std::span<const std::byte> bytes);
 
-/// Reclaims pages without losing what was written to them.
-void page_out(std::span<const std::byte> bytes);
-
 }  // namespace mstore::os
