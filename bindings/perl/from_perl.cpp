@@ -179,6 +179,8 @@ class Encoder : facade::TreeWalk {
     mstore_ndarray layout{};
     if (const char* failure = mstore_pdl_describe(reference, &layout)) refuse(failure);
     if (layout.type == nullptr) refuse("mstore has no long double; convert it to double or cdouble");
+    // Signal handlers, progress callbacks and tied values run Perl in the middle of a save.
+    std::shared_ptr<SV> pin = Sv(mstore_pdl_pin(reference)).share();
     const DType carrier = dtype_named(layout.type).value_or(DType::uint8);
     const auto reversed = [&](const std::int64_t* dims) {
       return Dims(std::reverse_iterator(dims + layout.rank), std::reverse_iterator(dims));
@@ -202,7 +204,7 @@ class Encoder : facade::TreeWalk {
       strides.clear();
     }
     TensorView view = TensorView::borrow(layout.data, type, std::move(shape), std::move(strides),
-                                         Sv::borrow(SvRV(reference)).share(), layout.allocation);
+                                         std::move(pin), layout.allocation);
     view.set_traits({flag(header::torch), flag(header::parameter), flag(header::requires_grad)});
     return view;
   }

@@ -65,6 +65,28 @@ const char* mstore_pdl_describe(SV* ndarray, struct mstore_ndarray* out) {
   return NULL;
 }
 
+static int unpin(pTHX_ SV* pin, MAGIC* magic) {
+  PERL_UNUSED_CONTEXT;
+  PERL_UNUSED_ARG(pin);
+  // At that stage Perl destroys objects whoever refers to them.
+  if (PL_phase != PERL_PHASE_DESTRUCT) ((pdl*)magic->mg_ptr)->state &= ~PDL_DONTTOUCHDATA;
+  return 0;
+}
+
+SV* mstore_pdl_pin(SV* ndarray) {
+  static const MGVTBL unpinning = {.svt_free = unpin};
+  pdl* view = pdl_of(ndarray);
+  // A view is not enough to hold: once severed, it lets go of its parent.
+  pdl* holder = PDL_VAFFOK(view) ? view->vafftrans->from : view;
+  SV* pin = newSV(0);
+  core->SetSV_PDL(pin, holder);
+  if (holder->data != NULL && !(holder->state & PDL_DONTTOUCHDATA)) {
+    holder->state |= PDL_DONTTOUCHDATA;
+    sv_magicext(pin, NULL, PERL_MAGIC_ext, &unpinning, (const char*)holder, 0);
+  }
+  return pin;
+}
+
 bool mstore_pdl_header(SV* ndarray, int generation, SV** header) {
   pdl* current = pdl_of(ndarray);
   const pdl_datatypes type = current->datatype;

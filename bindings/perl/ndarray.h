@@ -29,6 +29,10 @@ const char* mstore_pdl_connect(void);
 
 const char* mstore_pdl_describe(struct sv* ndarray, struct mstore_ndarray* out);
 
+/// A new scalar. While it lives, the memory that `mstore_pdl_describe` has just found is neither freed nor
+/// moved: PDL refuses to resize or convert it in place.
+struct sv* mstore_pdl_pin(struct sv* ndarray);
+
 /// A reference to the header hash of the ndarray, or of the one that it is a view of, `generation` steps up.
 /// False if there are not that many steps.
 bool mstore_pdl_header(struct sv* ndarray, int generation, struct sv** header);

@@ -74,6 +74,27 @@ struct Torch {
          nbytes = name("nbytes");
 };
 
+Object get(PyObject* object, PyObject* name) {
+  return Object(PyObject_GetAttr(object, name));
+}
+
+Object method(PyObject* object, PyObject* name) {
+  return Object(PyObject_CallMethodNoArgs(object, name));
+}
+
+/// What a torch tensor said of itself.
+struct DenseTensor {
+  Object storage;
+  DType dtype;
+  Conversion how;
+  Dims shape;
+  Dims strides;
+  /// Bytes of the storage before the first element.
+  std::int64_t lead = 0;
+  /// Another thread gave it other data meanwhile, so the fields may not belong together.
+  bool rebound = false;
+};
+
 class Encoder : facade::TreeWalk {
  public:
   Value encode(PyObject* object) {
@@ -193,16 +214,17 @@ class Encoder : facade::TreeWalk {
 
   TensorView array(PyArrayObject* source) {
     auto* object = reinterpret_cast<PyObject*>(source);
-    const DType type = dtype(reinterpret_cast<PyObject*>(PyArray_DESCR(source))).value_or(DType::uint8);
+    // Looking a dtype up lets other threads run, and they may set the array's `dtype` or `shape`.
+    const Object numpy_dtype = Object::borrow(reinterpret_cast<PyObject*>(PyArray_DESCR(source)));
+    const bool swapped = PyArray_ISBYTESWAPPED(source);
     Dims shape(PyArray_DIMS(source), PyArray_DIMS(source) + PyArray_NDIM(source));
     Dims strides(PyArray_STRIDES(source), PyArray_STRIDES(source) + PyArray_NDIM(source));
+    const DType type = dtype(numpy_dtype).value_or(DType::uint8);
     const std::int64_t size = info(type).size();
     bool whole = true;
     for (std::size_t i = 0; i < shape.size(); ++i) whole &= shape[i] <= 1 || strides[i] % size == 0;
-    if (!whole || PyArray_ISBYTESWAPPED(source)) {
-      return converted(object, PyArray_DATA(source), type, shape, strides,
-                       {.swap_bytes = PyArray_ISBYTESWAPPED(source)});
-    }
+    if (!whole || swapped)
+      return converted(object, PyArray_DATA(source), type, shape, strides, {.swap_bytes = swapped});
     for (std::int64_t& stride : strides) stride /= size;
     PyObject* base = object;
     while (PyArray_Check(base) && PyArray_BASE(reinterpret_cast<PyArrayObject*>(base)) != nullptr) {
@@ -221,54 +243,64 @@ class Encoder : facade::TreeWalk {
       if (module == nullptr || module == Py_None) return {};
       torch_.emplace(module);
     }
-    const Torch& torch = *torch_;
     auto* const kind = reinterpret_cast<PyObject*>(Py_TYPE(object));
-    const auto get = [&](PyObject* name) { return Object(PyObject_GetAttr(object, name)); };
-    const auto method = [&](PyObject* name) { return Object(PyObject_CallMethodNoArgs(object, name)); };
-    if ((kind != torch.tensor && kind != torch.parameter) || get(torch.is_cpu) != Py_True ||
-        get(torch.layout).get() != torch.strided || get(torch.is_nested) == Py_True) {
+    if (kind != torch_->tensor && kind != torch_->parameter) return {};
+    std::optional<DenseTensor> tensor = read_dense(object);
+    // `.data` is a copy that no other thread has, but making one of every tensor would slow a save.
+    if (tensor && tensor->rebound) tensor = read_dense(attribute(object, "data"));
+    if (!tensor) return {};
+    TensorView view = view_of(std::move(*tensor));
+    const bool parameter = kind == torch_->parameter;
+    view.set_traits({true, parameter, parameter && get(object, torch_->requires_grad) == Py_True});
+    return view;
+  }
+
+  std::optional<DenseTensor> read_dense(PyObject* object) {
+    const Torch& torch = *torch_;
+    if (get(object, torch.is_cpu) != Py_True || get(object, torch.layout).get() != torch.strided ||
+        get(object, torch.is_nested) == Py_True) {
       return {};
     }
-    const std::optional<DType> type = dtype(get(torch.dtype));
+    const Object torch_dtype = get(object, torch.dtype);
+    const std::optional<DType> type = dtype(torch_dtype);
     if (!type) return {};
+    DenseTensor tensor{.storage = method(object, torch.untyped_storage), .dtype = *type};
+    // These two let other threads run, so they come before the layout, which is read in one go.
+    tensor.how.conjugate = info(*type).kind == DTypeKind::complex && method(object, torch.is_conj) == Py_True;
+    tensor.how.negate = method(object, torch.is_neg) == Py_True;
+    tensor.shape = dims_of(get(object, torch.shape));
+    tensor.strides = dims_of(method(object, torch.stride));
+    tensor.lead = integer_of(method(object, torch.storage_offset)) * info(*type).size();
+    tensor.rebound = method(object, torch.untyped_storage).get() != tensor.storage ||
+                     get(object, torch.dtype).get() != torch_dtype || get(object, torch.is_cpu) != Py_True;
+    return tensor;
+  }
 
-    Dims shape = dims_of(get(torch.shape));
-    Dims strides = dims_of(method(torch.stride));
-    const auto* data = static_cast<const std::byte*>(PyLong_AsVoidPtr(method(torch.data_ptr)));
-    const std::int64_t size = info(*type).size();
-    const std::int64_t lead = integer_of(method(torch.storage_offset)) * size;
-    const bool has_memory = data != nullptr && reinterpret_cast<std::intptr_t>(data) != lead;
-    if (std::ranges::count(shape, 0) == 0) {
-      // Sharded training resizes a storage under its tensors.
+  /// The view holds the storage: `tensor.data = ...` and `module.half()` free it while the tensor lives.
+  TensorView view_of(DenseTensor tensor) {
+    auto& [storage, type, how, shape, strides, lead, rebound] = tensor;
+    const bool empty = std::ranges::count(shape, 0) > 0;
+    const std::byte* base = nullptr;
+    if (!empty) {
+      base = static_cast<const std::byte*>(PyLong_AsVoidPtr(method(storage, torch_->data_ptr)));
       const std::optional<Extent> extent =
-          checked_extent(info(*type).packed() ? DType::uint8 : *type, shape, strides);
-      const std::int64_t held =
-          integer_of(Object(PyObject_CallMethodNoArgs(method(torch.untyped_storage), torch.nbytes)));
-      if (!has_memory || (extent && lead + extent->high > held))
+          checked_extent(info(type).packed() ? DType::uint8 : type, shape, strides);
+      // Sharded training resizes a storage under its tensors.
+      if (base == nullptr || (extent && lead + extent->high > integer_of(method(storage, torch_->nbytes))))
         refuse("its storage has been freed or shrunk");
     }
-    const Conversion how{
-        .conjugate = info(*type).kind == DTypeKind::complex && method(torch.is_conj) == Py_True,
-        .negate = method(torch.is_neg) == Py_True};
-    if (info(*type).packed()) {
-      // torch counts pairs of 4-bit floats.
-      if (shape.empty() || Object(PyObject_CallMethod(object, "is_contiguous", nullptr)) != Py_True) {
+    const std::byte* data = empty ? nullptr : base + lead;
+    if (info(type).packed()) {
+      if (shape.empty() || !is_contiguous(shape, strides))
         refuse("a packed tensor must be contiguous, with at least one dimension");
-      }
+      // torch counts pairs of 4-bit floats.
       shape.back() *= 2;
       strides.clear();
     }
-    std::optional<TensorView> view;
-    if (how.conjugate || how.negate) {
-      for (std::int64_t& stride : strides) stride *= size;
-      view = converted(object, data, *type, shape, strides, how);
-    } else {
-      view = TensorView::borrow(data, *type, std::move(shape), std::move(strides), keep(object),
-                                has_memory ? data - lead : nullptr);
-    }
-    view->set_traits(
-        {true, kind == torch.parameter, kind == torch.parameter && get(torch.requires_grad) == Py_True});
-    return view;
+    if (!how.conjugate && !how.negate)
+      return TensorView::borrow(data, type, std::move(shape), std::move(strides), keep(storage), base);
+    for (std::int64_t& stride : strides) stride *= info(type).size();
+    return converted(storage, data, type, shape, strides, how);
   }
 
   /// The rarer leaves, as `mstore._leaves.lower` describes them.

@@ -10,7 +10,7 @@
 // Python's side of the shared interface.
 namespace mstore::host {
 
-/// Its tensors keep their Python objects alive.
+/// Its tensors keep their memory alive.
 Value to_value(PyObject* object);
 /// As `to_value`, with a name for a refusal to give.
 Value to_member(const std::string& name, PyObject* object);

@@ -59,6 +59,39 @@ subtest '10,000 rounds leak nothing' => sub {
     is( mappings( $store->path ), 0 );
 };
 
+# Runs code when a save comes to it, as a signal handler might at that moment.
+package Meanwhile {    ## no critic (Modules::ProhibitMultiplePackages)
+    sub TIESCALAR ( $class, $code ) { return bless { code => $code }, $class }
+    sub FETCH     ($self)           { $self->{code}->(); return 0 }
+}
+
+sub saved_despite ( $ndarray, $code ) {
+    my @tree = ( $ndarray, undef );
+    tie $tree[1], 'Meanwhile', $code;
+    return $store->load( $store->save( 'despite', \@tree ) )->[0];
+}
+
+subtest 'memory that a save reads stays where it is' => sub {
+
+    # Large enough for malloc to unmap it when it is freed.
+    my $count = 5_000_000;
+    my $slice = sequence($count)->slice('-3:');
+    same( saved_despite( $slice, sub { $slice->sever } ), $count - 3 + sequence(3), 'a view that is severed' );
+
+    my $derived = bless { PDL => sequence($count) }, 'PDL';
+    is( saved_despite( $derived, sub { delete $derived->{PDL} } )->at(-1), $count - 1, 'an object that drops it' );
+
+    for my $change ( sub ($x) { $x->reshape(1) }, sub ($x) { $x->set_datatype( byte->enum ) } ) {
+        my $whole = sequence($count);
+        my $error;
+        my $saved = saved_despite( $whole, sub { $error = eval { $change->($whole); 1 } ? 'none' : $@ } );
+        is( $saved->at(-1), $count - 1, 'a change in place' );
+        like( $error, qr/mmap/, 'is refused meanwhile' );
+        $change->($whole);
+        is( $whole->at(0), 0, 'and allowed afterwards' );
+    }
+};
+
 subtest 'a forked child frees only its own' => sub {
     my $model  = $store->open('m');
     my $mine   = $model->get('w');

@@ -142,7 +142,7 @@ def fetches(monkeypatch):
     def lower_or_fetch(value):
         if not isinstance(value, Remote):
             return lower(value)
-        kind, code, shape, read, *rest = torch_leaves.lower_remote(value.tensor, _leaves.dtype_code(value.tensor.dtype))
+        kind, code, shape, read, *rest = torch_leaves.lower(value.tensor, _leaves.dtype_code)
         return kind, code, shape, lambda offset, length: lengths.append(length) or read(offset, length), *rest
 
     monkeypatch.setattr(_leaves, "lower", lower_or_fetch)

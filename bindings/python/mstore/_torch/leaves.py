@@ -26,21 +26,23 @@ def lower(value: Any, dtype_code: Callable[[Any], int | None]) -> tuple[Any, ...
         raise TypeError("it belongs to a lazy module, and has no values until the first forward")
     if type(value) not in (torch.Tensor, torch.nn.Parameter):
         raise TypeError(f"{type(value).__name__} is a tensor subclass; save a plain tensor of its values")
-    if value.is_meta:
+    # This keeps its storage, dtype and layout, whatever another thread assigns to `value.data`.
+    tensor = value.data
+    if tensor.is_meta:
         raise TypeError("it is on the meta device, and has no values")
-    if str(value.layout) in _SPARSE_PARTS:
-        return _lower_sparse(value)
-    if value.dtype in _QUANTIZED:
-        return _lower_quantized(value)
-    if (code := dtype_code(value.dtype)) is None:
-        raise TypeError(f"mstore does not hold {value.dtype}; convert the tensor to another dtype")
-    if value.is_nested or value.layout != torch.strided:
-        kind = "nested" if value.is_nested else value.layout
+    if str(tensor.layout) in _SPARSE_PARTS:
+        return _lower_sparse(value, tensor)
+    if tensor.dtype in _QUANTIZED:
+        return _lower_quantized(tensor)
+    if (code := dtype_code(tensor.dtype)) is None:
+        raise TypeError(f"mstore does not hold {tensor.dtype}; convert the tensor to another dtype")
+    if tensor.is_nested or tensor.layout != torch.strided:
+        kind = "nested" if tensor.is_nested else tensor.layout
         raise TypeError(f"mstore does not hold a {kind} tensor; convert it to a dense one")
-    return lower_remote(value, code)
+    return _lower_remote(value, tensor, code)
 
 
-def lower_remote(tensor: Any, code: int) -> tuple[Any, ...]:
+def _lower_remote(original: Any, tensor: Any, code: int) -> tuple[Any, ...]:
     """A tensor on another device, which is fetched one chunk at a time."""
     if tensor.is_cuda:
         if tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0:
@@ -55,15 +57,15 @@ def lower_remote(tensor: Any, code: int) -> tuple[Any, ...]:
     size = tensor.element_size()
 
     def read(offset: int, length: int) -> bytes:
-        part = _elements(tensor.detach(), offset // size, (offset + length) // size)
+        part = _elements(tensor, offset // size, (offset + length) // size)
         fetched = torch.empty(part.shape, dtype=part.dtype, device="cpu").copy_(part.cpu())
         return bytes(fetched.view(torch.uint8).numpy())
 
-    # Devices that compute lazily give every tensor a null address. `read` keeps the id from being reused.
-    place = tensor.data_ptr() or f"object {id(tensor)}"
+    # Devices that compute lazily give every tensor a null address. The result keeps the id from being reused.
+    place = tensor.data_ptr() or f"object {id(original)}"
     view = (tensor.device, place, code, shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
-    parameter = isinstance(tensor, torch.nn.Parameter)
-    return "deferred", code, shape, read, repr(view), parameter, parameter and tensor.requires_grad
+    parameter = isinstance(original, torch.nn.Parameter)
+    return "deferred", code, shape, read, repr(view), parameter, parameter and original.requires_grad, original
 
 
 def _elements(tensor: Any, start: int, stop: int) -> Any:
@@ -82,15 +84,15 @@ def _elements(tensor: Any, start: int, stop: int) -> Any:
     return torch.cat(pieces)
 
 
-def _lower_sparse(tensor: Any) -> tuple[Any, ...]:
-    kind, plain = str(tensor.layout), tensor.detach()
+def _lower_sparse(original: Any, tensor: Any) -> tuple[Any, ...]:
+    kind = str(tensor.layout)
     attrs: dict[str, Any] = {"shape": list(tensor.shape)}
-    if isinstance(tensor, torch.nn.Parameter):
-        attrs["requires_grad"] = tensor.requires_grad
+    if isinstance(original, torch.nn.Parameter):
+        attrs["requires_grad"] = original.requires_grad
     if tensor.layout == torch.sparse_coo:
-        parts = {"indices": plain._indices(), "values": plain._values()}
+        parts = {"indices": tensor._indices(), "values": tensor._values()}
         return "composite", kind, parts, attrs | {"coalesced": tensor.is_coalesced()}
-    return "composite", kind, {name: getattr(plain, name)() for name in _SPARSE_PARTS[kind]}, attrs
+    return "composite", kind, {name: getattr(tensor, name)() for name in _SPARSE_PARTS[kind]}, attrs
 
 
 def _lower_quantized(tensor: Any) -> tuple[Any, ...]:
