@@ -16,7 +16,12 @@ void raise(const facade::Failure& failure) {
 
 /// Lets Ctrl-C stop a long call, and tells `mstore.progress`.
 void heartbeat(const Progress& progress) {
-  if (Py_IsInitialized() == 0) return;
+  if (Py_IsInitialized() == 0) {
+    if (progress.activity.starts_with("waiting") && ParkAtExit::any_parked_mid_call())
+      throw ConflictError(
+          "Python is exiting, and has stopped a daemon thread that may hold the store's lock");
+    return;
+  }
   const Gil gil;
   check(PyErr_CheckSignals());
   const Value fields = Tuple{{std::string(progress.activity), progress.done, progress.total}};
@@ -25,6 +30,21 @@ void heartbeat(const Progress& progress) {
 }
 
 }  // namespace
+
+PyGILState_STATE Gil::take() {
+  if (Py_IsInitialized() == 0 && PyGILState_GetThisThreadState() == nullptr) throw Error("Python is exiting");
+  return PyGILState_Ensure();
+}
+
+void Object::drop(PyObject* object) {
+  if (Py_IsInitialized() == 0) return;
+  try {
+    const Gil gil;
+    Py_DECREF(object);
+  } catch (const Error&) {
+    // Python has just begun to exit.
+  }
+}
 
 PythonError::PythonError() {
   PyObject* type = nullptr;
@@ -43,6 +63,7 @@ void PythonError::restore() const {
 }
 
 bool attempt(const std::function<void()>& work) {
+  const ParkAtExit parking;
   try {
     try {
       work();
@@ -59,7 +80,7 @@ bool attempt(const std::function<void()>& work) {
 bool call_without_gil(const std::function<void()>& work) {
   std::vector<std::string> warnings;
   std::exception_ptr failure;
-  // No destructor takes the GIL back: at exit, that call ends a daemon thread by unwinding it.
+  const ParkAtExit parking;
   PyThreadState* thread = PyEval_SaveThread();
   try {
     warnings = facade::watch(work, heartbeat);

@@ -25,6 +25,7 @@ python_glue = static_library(
   'python_glue',
   'call.cpp',
   'from_python.cpp',
+  'parking.cpp',
   'script.cpp',
   'to_python.cpp',
   dependencies: python_deps,

@@ -5,18 +5,23 @@
 #include <memory>
 #include <utility>
 
+#include "parking.hpp"
+
 // Owned references and exceptions over Python's C API. Everything here needs the GIL, unless it says not.
 namespace mstore::host {
 
-/// Takes the GIL for a scope, on any thread.
+/// Takes the GIL for a scope, on any thread. Throws if Python is exiting and does not know the thread.
 class Gil {
  public:
-  Gil() : state_(PyGILState_Ensure()) {}
+  Gil() : state_(take()) {}
   Gil(const Gil&) = delete;
   Gil& operator=(const Gil&) = delete;
   ~Gil() { PyGILState_Release(state_); }
 
  private:
+  static PyGILState_STATE take();
+
+  ParkAtExit parking_{ParkAtExit::mid_call};
   PyGILState_STATE state_;
 };
 
@@ -51,15 +56,11 @@ class Object {
   PyObject* release() { return std::exchange(object_, nullptr); }
 
   /// An owner that may be dropped on any thread, with or without the GIL, even after Python has gone.
-  std::shared_ptr<PyObject> share() && {
-    return {release(), [](PyObject* object) {
-              if (Py_IsInitialized() == 0) return;
-              const Gil gil;
-              Py_DECREF(object);
-            }};
-  }
+  std::shared_ptr<PyObject> share() && { return {release(), drop}; }
 
  private:
+  static void drop(PyObject* object);
+
   PyObject* object_ = nullptr;
 };
 

@@ -35,7 +35,7 @@ const Format* first_format(const Suits& suits) {
 }  // namespace
 
 std::span<const Format> formats() {
-  static const std::vector<Format> all = {
+  static const auto& all = *new std::vector<Format>{
       {"safetensors", {".safetensors"}, safetensors::recognise, safetensors::read, safetensors::write},
       {.name = "torch",
        .extensions = {".bin", ".pt", ".pth", ".ckpt"},

@@ -39,7 +39,7 @@ double decode_bits(FloatFormat format, unsigned bits) {
 
 /// The value of every bit pattern of a float with 16 bits or fewer.
 const std::vector<float>& values_of(DType dtype) {
-  static const auto tables = [] {
+  static const auto& tables = *[] {
     using enum Specials;
     const std::map<DType, FloatFormat> formats = {
         {DType::float16, {5, 10, 15, ieee}},
@@ -63,7 +63,7 @@ const std::vector<float>& values_of(DType dtype) {
         values.push_back(static_cast<float>(decode_bits(format, bits)));
       }
     }
-    return all;
+    return new auto(std::move(all));
   }();
   return tables.at(dtype);
 }

@@ -10,7 +10,7 @@ namespace {
 using Entries = std::vector<GraphEntry>;
 
 const std::vector<std::string>& setting(const Layer& layer, const std::string& name) {
-  static const std::vector<std::string> none;
+  static const auto& none = *new std::vector<std::string>;
   const auto found = layer.settings.find(name);
   return found != layer.settings.end() ? found->second : none;
 }

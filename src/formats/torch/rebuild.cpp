@@ -19,28 +19,28 @@ using Kind = PickleNode::Kind;
 
 /// Quantised dtypes and schemes, which Python restores by name.
 bool is_torch_constant(std::string_view global) {
-  static const std::set<std::string_view> names = {"torch.qint8",
-                                                   "torch.quint8",
-                                                   "torch.qint32",
-                                                   "torch.per_tensor_affine",
-                                                   "torch.per_tensor_symmetric",
-                                                   "torch.per_channel_affine",
-                                                   "torch.per_channel_symmetric",
-                                                   "torch.per_channel_affine_float_qparams"};
+  static const auto& names = *new std::set<std::string_view>{"torch.qint8",
+                                                             "torch.quint8",
+                                                             "torch.qint32",
+                                                             "torch.per_tensor_affine",
+                                                             "torch.per_tensor_symmetric",
+                                                             "torch.per_channel_affine",
+                                                             "torch.per_channel_symmetric",
+                                                             "torch.per_channel_affine_float_qparams"};
   return names.contains(global);
 }
 
 /// Types that are only ever an argument of an allowed call.
 bool is_type_argument(std::string_view global) {
-  static const std::set<std::string_view> names = {"torch.Tensor",
-                                                   "torch.nn.parameter.Parameter",
-                                                   "torch.serialization._get_layout",
-                                                   "numpy.ndarray",
-                                                   "builtins.dict",
-                                                   "builtins.list",
-                                                   "builtins.int",
-                                                   "builtins.long",
-                                                   "builtins.float"};
+  static const auto& names = *new std::set<std::string_view>{"torch.Tensor",
+                                                             "torch.nn.parameter.Parameter",
+                                                             "torch.serialization._get_layout",
+                                                             "numpy.ndarray",
+                                                             "builtins.dict",
+                                                             "builtins.list",
+                                                             "builtins.int",
+                                                             "builtins.long",
+                                                             "builtins.float"};
   return names.contains(global);
 }
 
@@ -69,7 +69,7 @@ class Rebuilder {
 
   /// The calls that a pickle may make, and what stands in for each.
   static const std::map<std::string_view, Handler>& handlers() {
-    static const std::map<std::string_view, Handler> table = {
+    static const auto& table = *new std::map<std::string_view, Handler>{
         {"torch._utils._rebuild_tensor", &Rebuilder::dense},
         {"torch._utils._rebuild_tensor_v2", &Rebuilder::dense},
         {"torch._utils._rebuild_tensor_v3", &Rebuilder::dense},

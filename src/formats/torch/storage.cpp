@@ -22,7 +22,7 @@ std::uint64_t bytes_in(std::int64_t count, DType dtype) {
 }  // namespace
 
 std::optional<DType> storage_dtype(std::string_view global) {
-  static const std::map<std::string_view, DType> classes = {
+  static const auto& classes = *new std::map<std::string_view, DType>{
       {"FloatStorage", DType::float32},
       {"DoubleStorage", DType::float64},
       {"HalfStorage", DType::float16},

@@ -1,0 +1,95 @@
+"""Python exits cleanly whatever a daemon thread is doing inside a call."""
+
+import subprocess
+import sys
+
+import pytest
+
+SCRIPT = """
+import sys, threading, time
+import numpy as np
+import mstore
+from mstore import _leaves
+from mstore._native import native
+
+store, inside = mstore.Store(sys.argv[1]), threading.Event()
+
+def stay(*_):
+    inside.set()
+    while True:
+        time.sleep(0.001)
+
+def stay_on(helper):
+    # A tensor that is read through Python, as one on a GPU is, and large enough for helper threads.
+    def read(offset, length):
+        time.sleep(0.002)
+        return stay() if (threading.current_thread() is not daemon) == helper else bytes(length)
+    _leaves.lower = lambda _: ("deferred", _leaves.dtype_code(np.dtype("u1")), (32 << 20,), read, "", False, False)
+    store.save("m", [...])
+    stay()
+
+def repeat(call):
+    while True:
+        call()
+        inside.set()
+
+class Linger:
+    # Python is exiting when this runs, and the daemon gets time to notice.
+    def __del__(self, sleep=time.sleep):
+        sleep(0.1)
+        self.finally_()
+
+sys.linger = Linger()
+sys.linger.finally_ = int
+
+def work():
+{work}
+
+daemon = threading.Thread(target=work, daemon=True)
+daemon.start()
+assert inside.wait(120)
+"""
+PLACES = {
+    "progress": "with mstore.progress(stay): store.save('m', [np.ones(9)])",
+    "reader": "stay_on(helper=False)",
+    "reader on a helper": "stay_on(helper=True)",
+    "supplier": "native.open_cached(store.path, 1 << 30, '0' * 32, stay)",
+    "factory": """
+        mstore.ops.register('stays', stay)
+        mstore.Graph([mstore.GraphNode('Custom', 'c', {'op_type': 'stays'})], [(0, 0)]).instantiate()
+    """,
+    "deleter": """
+        mstore.ops.register('stays', type('Factory', (), {'__call__': stay, '__del__': stay})())
+        mstore.ops.unregister('stays')
+    """,
+    "encoder": "store.save('m', [np.ones(9), type('Slow', (dict,), {'__iter__': stay})()])",
+    "decoder": "_leaves.integer_from = stay; store.load(store.save('m', [1 << 70]))",
+    "error": "mstore._errors.from_native = stay; store.load('absent')",
+    "verify": "store.save('m', [np.arange(4 << 20)]); repeat(store.verify)",
+    "torch": "import torch; tree = [torch.ones(2)] * 20000; repeat(lambda: mstore.zeros_like(tree))",
+}
+
+
+def run(store, work):
+    body = "\n".join("    " + line.strip() for line in work.splitlines())
+    command = [sys.executable, "-c", SCRIPT.format(work=body), store]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_exit_with_a_daemon_thread_in(store, place):
+    done = run(store.path, "import mstore.ops\n" + PLACES[place])
+    assert (done.returncode, done.stderr) == (0, "")
+    if store.names():
+        assert store.verify().ok
+
+
+def test_a_call_at_exit_does_not_wait_for_the_lock_of_a_stopped_thread(store):
+    work = """
+        import functools
+        store.save('m', [0])
+        sys.linger.finally_ = functools.partial(native._mstore.StoreHandle_gc, store._handle, {'wait': 1e6})
+        with mstore.progress(stay): store.save('m', [np.ones(9)])
+    """
+    done = run(store.path, work)
+    assert done.returncode == 0 and "Exception ignored" in done.stderr
