@@ -3,6 +3,7 @@ sources = files(
   'digest.cpp',
   'error.cpp',
   'fork.cpp',
+  'globs.cpp',
   'parallel.cpp',
   'report.cpp',
   'text.cpp',

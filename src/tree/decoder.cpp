@@ -4,6 +4,7 @@
 #include <charconv>
 #include <numeric>
 
+#include "base/globs.hpp"
 #include "base/text.hpp"
 #include "mstore/limits.hpp"
 
@@ -35,8 +36,7 @@ class TreeDecoder {
 
   /// False if nothing in it is selected.
   bool decode(const fb::Node& node, Want want, Value& out) {
-    if (want == Want::matching && (depth_ > 0 || node.kind() < fb::Kind::List) &&
-        matches_any(select_, path_)) {
+    if (want == Want::matching && (depth_ > 0 || node.kind() < fb::Kind::List) && select_.matches(path_)) {
       want = Want::all;
     }
     if (node.kind() < fb::Kind::List) {
@@ -153,7 +153,7 @@ class TreeDecoder {
 
   const TreeTables& tables_;
   std::span<const fb::Node> nodes_;
-  const Globs& select_;
+  GlobSet select_;
   const LeafMaker& make_leaf_;
   std::string path_;
   std::size_t depth_ = 0;

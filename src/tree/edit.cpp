@@ -1,5 +1,7 @@
 #include "tree/edit.hpp"
 
+#include <map>
+#include <memory>
 #include <unordered_map>
 
 #include "base/text.hpp"
@@ -76,28 +78,48 @@ class TreeEditor {
   std::unordered_map<const ByteReader*, const Value*> successors_;
 };
 
-/// Adds to the deepest dict that the name's path leads to. False if it leads to none.
-bool insert(Value& container, std::string_view name, const Value& value) {
-  const auto below = [&](const std::string& key, Value& child) {
-    return name.size() > key.size() && name.starts_with(key) && name[key.size()] == '/' &&
-           insert(child, name.substr(key.size() + 1), value);
-  };
-  if (auto* items = const_cast<std::vector<Value>*>(items_of(container))) {
-    for (std::size_t i = 0; i < items->size(); ++i) {
-      if (below(cat(i), (*items)[i])) return true;
+/// Adds names to one container and to those in it, and remembers where their keys are.
+class Inserter {
+ public:
+  /// Adds to the deepest dict that the name's path leads to. False if it leads to none.
+  bool insert(Value& container, std::string_view name, const Value& value) {
+    auto* items = const_cast<std::vector<Value>*>(items_of(container));
+    auto* dict = container.get_if<Dict>();
+    if (items == nullptr && dict == nullptr) return false;
+    const auto child = [&](std::size_t i) -> Value& {
+      return dict != nullptr ? dict->members[i].value : (*items)[i];
+    };
+    for (const std::size_t size = dict != nullptr ? dict->members.size() : items->size(); seen_ < size;
+         ++seen_) {
+      if (items_of(child(seen_)) != nullptr || child(seen_).get_if<Dict>() != nullptr)
+        containers_.emplace(dict != nullptr ? key_text(dict->members[seen_].key) : cat(seen_), seen_);
     }
-    return false;
-  }
-  auto* dict = container.get_if<Dict>();
-  if (dict == nullptr) return false;
-  if (name.find('/') != std::string_view::npos) {
-    for (Member& member : dict->members) {
-      if (below(key_text(member.key), member.value)) return true;
+    for (const auto& [position, rest] : ways_down(name)) {
+      std::unique_ptr<Inserter>& below = below_[position];
+      if (!below) below = std::make_unique<Inserter>();
+      if (below->insert(child(position), rest, value)) return true;
     }
+    if (dict != nullptr) dict->append(std::string(name), value);
+    return dict != nullptr;
   }
-  dict->append(std::string(name), value);
-  return true;
-}
+
+ private:
+  /// What is left of the name under each container whose key begins it. A key may itself hold slashes.
+  std::map<std::size_t, std::string_view> ways_down(std::string_view name) const {
+    std::map<std::size_t, std::string_view> ways;
+    for (std::size_t slash = name.find('/'); slash != std::string_view::npos;
+         slash = name.find('/', slash + 1)) {
+      const auto [first, last] = containers_.equal_range(name.substr(0, slash));
+      for (auto found = first; found != last; ++found) ways.emplace(found->second, name.substr(slash + 1));
+    }
+    return ways;
+  }
+
+  /// The positions, by key, of the containers among the first `seen_` members or items.
+  std::multimap<std::string, std::size_t, std::less<>> containers_;
+  std::size_t seen_ = 0;
+  std::map<std::size_t, std::unique_ptr<Inserter>> below_;
+};
 
 }  // namespace
 
@@ -111,11 +133,24 @@ void edit_tree(Value& tree, const Dict& assignments, const std::vector<std::stri
     if (!editor.was_found(name))
       throw NotFoundError(cat("cannot delete ", quote(name), ": ", quote(origin), " has no such name"));
   }
+  Inserter inserter;
   for (const Member& member : assignments.members) {
     const std::string name = key_text(member.key);
-    if (!editor.was_found(name) && !insert(tree, name, member.value)) {
+    if (!editor.was_found(name) && !inserter.insert(tree, name, member.value)) {
       throw ArgumentError(
           cat("cannot add ", quote(name), " to ", quote(origin), ": its path leads to no dict"));
+    }
+  }
+}
+
+void set_members(Dict& dict, const Dict& changes) {
+  std::unordered_map<Key, std::size_t> positions;
+  for (std::size_t i = 0; i < dict.members.size(); ++i) positions.emplace(dict.members[i].key, i);
+  for (const Member& change : changes.members) {
+    if (const auto [found, fresh] = positions.emplace(change.key, dict.members.size()); fresh) {
+      dict.members.push_back(change);
+    } else {
+      dict.members[found->second].value = change.value;
     }
   }
 }

@@ -12,4 +12,7 @@ namespace mstore {
 void edit_tree(Value& tree, const Dict& assignments, const std::vector<std::string>& removals,
                const std::string& origin);
 
+/// As `Dict::set` for each of `changes` in turn, in linear time.
+void set_members(Dict& dict, const Dict& changes);
+
 }  // namespace mstore

@@ -7,6 +7,7 @@ foreach folder, names : {
   ],
   'base': [
     'cpu_quota_test.cpp',
+    'globs_test.cpp',
   ],
   'formats': [
     'inflater_test.cpp',
@@ -40,6 +41,9 @@ foreach folder, names : {
   ],
   'transform': [
     'transform_test.cpp',
+  ],
+  'tree': [
+    'edit_test.cpp',
   ],
 }
   sources = []

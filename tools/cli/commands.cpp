@@ -12,6 +12,7 @@
 #include "mstore/files.hpp"
 #include "targets.hpp"
 #include "terminal.hpp"
+#include "tree/edit.hpp"
 
 namespace mstore::cli {
 namespace {
@@ -137,10 +138,12 @@ int run_derive(const Arguments& arguments) {
     const Model source = open_target(arguments, *arguments.tensors);
     for (const std::string& name : source.names()) changes.tensors.append(name, source.get(name));
   }
+  Dict metadata;
   for (const std::string& assignment : arguments.metadata) {
     const auto [key, value] = split_assignment(assignment, "--metadata KEY=TEXT");
-    changes.attachments.metadata.set(key, value);
+    metadata.append(key, value);
   }
+  set_members(changes.attachments.metadata, metadata);
   for (const std::string& assignment : arguments.files) {
     const auto [name, path] = split_assignment(assignment, "--file NAME=PATH");
     changes.attachments.files[name] = Bytes(InputFile(os::File::open(os::absolute(path))).bytes().copy());

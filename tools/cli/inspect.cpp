@@ -5,6 +5,7 @@
 
 #include "api/plain.hpp"
 #include "base/arithmetic.hpp"
+#include "base/globs.hpp"
 #include "base/text.hpp"
 #include "commands.hpp"
 #include "folding.hpp"
@@ -20,11 +21,11 @@ namespace {
 
 constexpr std::size_t most_rows = 200;
 
-/// A filter with no glob character matches anywhere in a name.
-bool passes(const std::vector<std::string>& filters, const std::string& name) {
-  return filters.empty() || matches_any(filters, name) ||
-         std::ranges::any_of(
-             filters, [&](const std::string& filter) { return name.find(filter) != std::string::npos; });
+/// A filter is a glob, and also matches as plain text anywhere in a name.
+Globs globs_of(const std::vector<std::string>& filters) {
+  Globs globs = filters;
+  for (const std::string& filter : filters) globs.push_back(glob_containing(filter));
+  return globs;
 }
 
 std::string percent(double part) {
@@ -56,8 +57,9 @@ class Inspection {
     if (model_.version())
       sharing_ = find_sharing(StoreDirectory(arguments.store().path()), *model_.version());
     if (const std::optional<Graph> graph = model_.graph()) graph_ = graph->summary(model_.names());
+    const GlobSet filters(globs_of(arguments.filters));
     for (const TensorInfo& tensor : all_) {
-      if (passes(arguments.filters, tensor.name)) shown_.push_back(&tensor);
+      if (filters.empty() || filters.matches(tensor.name)) shown_.push_back(&tensor);
       if (!tensor.tied_to) add_saturating(parameters_, element_count(tensor.shape));
     }
   }

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 from mstore._errors import ArgumentError, NotFoundError
@@ -171,7 +172,10 @@ def model_from(handle: Any, framework: Framework) -> Model:
 class _Files(Mapping[str, bytes]):
     def __init__(self, handle: Any) -> None:
         self._handle = handle
-        self._names: dict[str, None] = dict.fromkeys(handle.file_names())
+
+    @cached_property
+    def _names(self) -> dict[str, None]:
+        return dict.fromkeys(self._handle.file_names())
 
     def __getitem__(self, name: str) -> bytes:
         if not isinstance(name, str):

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <set>
 
+#include "base/globs.hpp"
 #include "base/report.hpp"
 #include "base/text.hpp"
 #include "formats/folder/attached_file.hpp"
@@ -93,7 +94,7 @@ class FolderReader {
       std::error_code ignored;
       if (status && status->is_directory() && !std::filesystem::is_symlink(path_of(relative), ignored)) {
         folder.folders.emplace_back(survey(relative + "/", depth + 1)).name = name;
-      } else if (!select_.empty() && !matches_any(select_, relative)) {
+      } else if (!select_.empty() && !select_.matches(relative)) {
         continue;
       } else if (status && !status->is_regular()) {
         skipped_.push_back(relative);
@@ -236,7 +237,7 @@ class FolderReader {
   }
 
   const std::string& root_;
-  const Globs& select_;
+  GlobSet select_;
   Inputs& inputs_;
   Contents whole_;
   std::map<std::string, AttachedFile> attached_;
