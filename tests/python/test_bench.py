@@ -1,5 +1,6 @@
 """The benchmarks still run, at a toy size. No figure is judged here."""
 
+import importlib.util
 import json
 import os
 import subprocess
@@ -18,3 +19,29 @@ def test_a_suite_gives_samples_for_both_sides(suite, tmp_path):
     subprocess.run(command, env=os.environ | {"MSTORE_BENCH_SCALE": "0.01"}, check=True)
     rows = json.loads((tmp_path / "rows.json").read_text())
     assert rows and all(row["mstore"] and row["peer"] for row in rows)
+
+
+@pytest.fixture
+def run():
+    spec = importlib.util.spec_from_file_location("bench_run", RUN)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def test_a_comparison_alternates_the_builds_and_marks_what_is_slower(run, tmp_path, monkeypatch, capsys):
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other/mstore.py").write_text("")
+    (tmp_path / "toy.py").write_text(f"""
+import json, mstore
+ours = hasattr(mstore, "Store")
+with open({str(tmp_path / "order")!r}, "a") as order:
+    order.write("A" if ours else "B")
+samples = {{"slower": ([20, 21], [10, 11]), "noisy": ([9, 15], [8, 12]), "faster": ([1, 2], [10, 11])}}
+print(json.dumps([{{"name": k, "unit": "ms", "mstore": v[not ours], "peer": [1]}} for k, v in samples.items()]))
+""")
+    monkeypatch.setattr(run, "HERE", tmp_path)
+    run.print_comparison(run.run_against("toy", tmp_path, 5, tmp_path / "other"), "old")
+    assert (tmp_path / "order").read_text() == "ABBAAB"
+    verdicts = [line.split(" | ")[-1] for line in capsys.readouterr().out.splitlines()[-3:]]
+    assert verdicts == ["1.95 SLOWER |", "1.2 |", "0.143 |"]

@@ -12,18 +12,23 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
 SUITES = ["weights", "upkeep", "scale", "quantize", "spark"]
+#: How often each build runs a suite in a comparison, at most.
+ROUNDS = 3
 Row = dict[str, Any]
 
 
-def run_suite(name: str, scratch: Path, runs: int) -> list[Row]:
+def run_suite(name: str, scratch: Path, runs: int, build: Path | None = None) -> list[Row]:
+    """`build` is another commit's, from tools/build-commit."""
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         command = [sys.executable, str(HERE / f"{name}.py"), folder]
         environment = os.environ | {"MSTORE_BENCH_RUNS": str(runs)}
+        if build is not None:
+            environment |= {"PYTHONPATH": str(build), "PATH": f"{build}/bin:{os.environ['PATH']}"}
         output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
     rows = json.loads(output.splitlines()[-1])
     return [row | {"suite": name, "ratio": median(row["peer"]) / max(median(row["mstore"]), 1e-9)} for row in rows]
@@ -53,6 +58,43 @@ def print_table(rows: list[Row]) -> None:
         print("|", " | ".join([*cells, figure(row["ratio"]), goal, ", ".join(others)]), "|", flush=True)
 
 
+def build_commit(commit: str) -> Path:
+    done = subprocess.run([HERE.parent / "build-commit", "--optimised", commit], stdout=subprocess.PIPE, check=False)
+    if done.returncode != 0:
+        sys.exit(done.returncode)
+    return Path(os.fsdecode(done.stdout.strip()))
+
+
+def run_against(name: str, scratch: Path, runs: int, build: Path) -> list[Row]:
+    """Rows whose peer is mstore in the other build. Whichever went second in one round goes first in the next."""
+    rows: dict[tuple[str, str], Row] = {}
+    sides = [("mstore", None), ("peer", build)]
+    for turn in range(min(ROUNDS, max(runs, 2))):
+        for side, used in reversed(sides) if turn % 2 else sides:
+            # Two rows may show the same samples beside different peers.
+            for key, row in {
+                (r["name"], r["unit"]): r for r in run_suite(name, scratch, -(-runs // ROUNDS), used)
+            }.items():
+                blank = {"suite": name, "name": row["name"], "unit": row["unit"], "mstore": [], "peer": []}
+                rows.setdefault(key, blank)[side] += row["mstore"]
+    return list(rows.values())
+
+
+def is_slower(ours: list[float], theirs: list[float]) -> bool:
+    """Beyond the noise: the medians differ by more than a twentieth, and the middle halves do not overlap."""
+    lowest, highest = quantiles(ours, method="inclusive")[0], quantiles(theirs, method="inclusive")[-1]
+    return median(ours) > 1.05 * median(theirs) and lowest > highest
+
+
+def print_comparison(rows: list[Row], commit: str) -> None:
+    print(f"\n| | this checkout | {commit} | this / {commit} |\n|---|---|---|---|")
+    for row in rows:
+        ours, theirs = row["mstore"], row["peer"]
+        ratio = figure(median(ours) / median(theirs)) if median(theirs) > 0 else "-"
+        verdict = " SLOWER" if is_slower(ours, theirs) else ""
+        print(f"| {row['name']}, {row['unit']} | {spread(ours)} | {spread(theirs)} | {ratio}{verdict} |", flush=True)
+
+
 def draw(rows: list[Row], path: str) -> None:
     from matplotlib import pyplot, ticker
 
@@ -72,6 +114,7 @@ def draw(rows: list[Row], path: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tools/bench", description="Measures mstore beside its peers.")
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; by default, all")
+    parser.add_argument("--against", metavar="COMMIT", help="compare with that commit, and not with the peers")
     parser.add_argument("--runs", type=int, default=5, help="samples for each figure")
     parser.add_argument("--json", metavar="FILE", help="write every sample here")
     parser.add_argument("--chart", metavar="FILE", help="draw the weights suite, as SVG or PNG")
@@ -81,10 +124,17 @@ def main() -> None:
         parser.error(f"there is no suite {unknown.pop()!r}")
     if arguments.chart and arguments.suites and "weights" not in arguments.suites:
         parser.error("--chart needs the weights suite")
+    if arguments.chart and arguments.against:
+        parser.error("--chart shows the peers, so leave out --against")
 
+    build = build_commit(arguments.against) if arguments.against else None
     rows: list[Row] = []
     for suite in arguments.suites or SUITES:
-        print_table(found := run_suite(suite, arguments.scratch, arguments.runs))
+        if build is None:
+            print_table(found := run_suite(suite, arguments.scratch, arguments.runs))
+        else:
+            found = run_against(suite, arguments.scratch, arguments.runs, build)
+            print_comparison(found, arguments.against)
         rows += found
         if arguments.json:
             Path(arguments.json).write_text(json.dumps(rows, indent=1) + "\n")

@@ -1,4 +1,4 @@
-"""Ten times the bytes, ten times the tensors, and a million tensors."""
+"""Ten times the bytes, the tensors and everything else that can be many; and a million tensors."""
 
 import json
 import resource
@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import growth
 import numpy as np
 import safetensors.numpy
 import safetensors.torch
@@ -80,7 +81,7 @@ def million(scratch: Path) -> Rows:
 
 def main(scratch: Path) -> None:
     rows = [*tenfold(scratch, "L", large(10), large()), *tenfold(scratch, "S", small(10), small()), *million(scratch)]
-    print(json.dumps(rows))
+    print(json.dumps([*rows, *growth.rows(scratch)]))
 
 
 if __name__ == "__main__":
