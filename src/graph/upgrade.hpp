@@ -9,7 +9,7 @@
 // MXNet's passes for graphs from its older releases.
 namespace mstore::graph {
 
-inline const std::string version_key = "mxnet_version";
+inline const std::string& version_key = *new std::string("mxnet_version");
 /// 1.9.1, whose passes these are.
 inline constexpr std::int64_t current_version = 10901;
 /// What JSON that has no version is.

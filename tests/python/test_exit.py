@@ -6,7 +6,7 @@ import sys
 import pytest
 
 SCRIPT = """
-import sys, threading, time
+import os, sys, threading, time
 import numpy as np
 import mstore
 from mstore import _leaves
@@ -35,9 +35,12 @@ def repeat(call):
 
 class Linger:
     # Python is exiting when this runs, and the daemon gets time to notice.
-    def __del__(self, sleep=time.sleep):
+    def __del__(self, sleep=time.sleep, write=os.write, anything=Exception):
         sleep(0.1)
-        self.finally_()
+        try:
+            self.finally_()
+        except anything:
+            write(1, b"refused")
 
 sys.linger = Linger()
 sys.linger.finally_ = int
@@ -79,7 +82,7 @@ def run(store, work):
 @pytest.mark.parametrize("place", PLACES)
 def test_exit_with_a_daemon_thread_in(store, place):
     done = run(store.path, "import mstore.ops\n" + PLACES[place])
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
     if store.names():
         assert store.verify().ok
 
@@ -92,4 +95,13 @@ def test_a_call_at_exit_does_not_wait_for_the_lock_of_a_stopped_thread(store):
         with mstore.progress(stay): store.save('m', [np.ones(9)])
     """
     done = run(store.path, work)
-    assert done.returncode == 0 and "Exception ignored" in done.stderr
+    assert (done.returncode, done.stdout) == (0, "refused")
+
+
+def test_nothing_static_is_destroyed_under_a_thread_that_is_still_working(build_dir):
+    """Write `static const auto& table = *new Table{...}`, or use constexpr. Only <iostream>'s own object is exempt."""
+    libraries = [build_dir / "src/libmstore_core.a", build_dir / "bindings/libfacade.a"]
+    listing = subprocess.check_output(["readelf", "--relocs", "--wide", *libraries], text=True)
+    objects = [part.partition("\n") for part in listing.split("\nFile: ")[1:]]
+    assert objects
+    assert not [name for name, _, calls in objects if calls.count("__cxa_atexit") > calls.count("ios_base4InitC")]

@@ -127,13 +127,13 @@ class RebindAfter(TorchFunctionMode):
 @pytest.mark.parametrize(
     ("before", "after"),
     [
-        (lambda tensor: tensor, VALUES.half()),
-        (lambda tensor: tensor, torch.arange(9000.0)[5000::2]),
-        (KINDS["negative"], VALUES[:2].double()),
-        (lambda tensor: tensor.to_sparse(), torch.eye(3).to_sparse()),
+        (lambda tensor: tensor, VALUES.half),
+        (lambda tensor: tensor, lambda: torch.arange(9000.0)[5000::2]),
+        (KINDS["negative"], VALUES[:2].double),
+        (lambda tensor: tensor.to_sparse(), torch.eye(3).to_sparse),
         (
             lambda tensor: torch.quantize_per_tensor(tensor, 1.0, 0, torch.qint8),
-            torch.quantize_per_tensor(VALUES[:2], 0.5, 9, torch.qint8),
+            lambda: torch.quantize_per_tensor(VALUES[:2], 0.5, 9, torch.qint8),
         ),
     ],
 )
@@ -143,9 +143,9 @@ def test_rebinding_between_any_two_reads_gives_the_old_or_the_new(store, before,
 
     for calls in itertools.count(1):
         weight, _ = watched(before)
-        with RebindAfter(calls, weight, after) as mode:
+        with RebindAfter(calls, weight, after()) as mode:
             version = store.save("m", [weight])
-        assert plain(store.load(version)[0]) in (plain(before(VALUES)), plain(after)), calls
+        assert plain(store.load(version)[0]) in (plain(before(VALUES)), plain(after())), calls
         if mode.left > 0:
             break
     assert calls > 5

@@ -18,7 +18,7 @@ inline constexpr std::uint32_t record_v2 = 0xF993FAC9;
 inline constexpr std::uint32_t record_v3 = 0xF993FACA;
 
 /// The metadata that notes V3 records, since MXNet loads only the layout of the mode that it is in.
-inline const std::string numpy_shapes_key = "mxnet.np_shape";
+inline const std::string& numpy_shapes_key = *new std::string("mxnet.np_shape");
 
 /// By MXNet's code.
 inline constexpr std::array dtype_codes = {DType::float32, DType::float64, DType::float16, DType::uint8,

@@ -9,8 +9,8 @@
 namespace mstore::mxnet {
 namespace {
 
-const std::string csr_kind = "mxnet.csr";
-const std::string row_sparse_kind = "mxnet.row_sparse";
+const std::string& csr_kind = *new std::string("mxnet.csr");
+const std::string& row_sparse_kind = *new std::string("mxnet.row_sparse");
 
 /// Through a bounded buffer, since the elements may be unaligned.
 template <typename Visit>
