@@ -1,5 +1,3 @@
-#include <unordered_map>
-
 #include "api/sources.hpp"
 #include "arena/mapped_source.hpp"
 #include "model/carried_tree.hpp"
@@ -12,19 +10,10 @@
 namespace mstore {
 namespace {
 
-Dict merged(Dict metadata, const Dict& changes) {
-  std::unordered_map<Key, std::size_t> positions;
-  for (const Member& member : metadata.members) positions.emplace(member.key, positions.size());
-  for (const Member& member : changes.members) {
-    const auto [known, fresh] = positions.try_emplace(member.key, metadata.members.size());
-    (fresh ? metadata.members.emplace_back() : metadata.members[known->second]) = member;
-  }
-  return metadata;
-}
-
 /// The base's metadata and graph with `changes`, and only the changed files.
 Attachments changed_attachments(const Description& base, const Attachments& changes) {
-  Attachments all{merged(decode_metadata(base), changes.metadata), changes.files, changes.graph};
+  Attachments all{decode_metadata(base), changes.files, changes.graph};
+  set_members(all.metadata, changes.metadata);
   if (!all.graph && !base.graph.empty()) all.graph = decode_graph(base);
   return all;
 }

@@ -4,6 +4,7 @@
 #include <set>
 #include <unordered_map>
 #include <unordered_set>
+#include <utility>
 
 namespace mstore::budget {
 namespace {
@@ -11,7 +12,7 @@ namespace {
 using Held = std::vector<std::optional<Location>>;
 
 /// A version that passes a budget frees at least this much more, so that the next ones need not.
-constexpr std::size_t least_segment_headroom = 8;
+constexpr std::size_t least_segment_headroom = 2;
 constexpr std::size_t run_headroom = 64;
 
 std::uint64_t room_for(const ChunkShape& shape) {
@@ -44,11 +45,14 @@ void give_up_segments(std::span<const ChunkShape> shapes, Held& held, std::uint6
   }
   std::ranges::sort(smallest_first);
   std::uint64_t largest = 0;
+  bool reached_large_ones = false;
   for (const auto& [bytes, segment] : smallest_first) {
     // A quarter of the budget is taken where it comes cheap, but it is no reason to touch a large segment.
     const bool needed = !leaves(least_segment_headroom) || !worth_joining(largest, given_up_bytes);
-    const bool cheap = !leaves(allowed / 4) && worth_joining(bytes, given_up_bytes + bytes);
+    const bool cheap =
+        !leaves(allowed / 4) && !reached_large_ones && worth_joining(bytes, given_up_bytes + bytes);
     if ((!needed && !cheap) || bytes >= segment_size / 2) break;
+    reached_large_ones |= !given_up.empty() && bytes > 2 * given_up_bytes;
     given_up.insert(segment);
     given_up_bytes += largest = bytes;
   }
@@ -57,7 +61,7 @@ void give_up_segments(std::span<const ChunkShape> shapes, Held& held, std::uint6
   }
 }
 
-/// Chunks that follow each other in a storage and in a segment.
+/// Chunks that follow each other in a storage and in a segment. Zeros lie between runs, and are none.
 struct Run {
   std::size_t first;
   std::size_t end;
@@ -74,8 +78,8 @@ std::vector<bool> give_up_runs(std::span<const ChunkShape> shapes, const Placeme
                                const std::vector<bool>& fresh) {
   std::vector<Run> all;
   for (std::size_t i = 0; i < shapes.size(); ++i) {
-    if (shapes[i].storage_size <= chunk_size) continue;
-    if (shapes[i].index == 0) {
+    if (shapes[i].storage_size <= chunk_size || places[i].zero()) continue;
+    if (all.empty() || all.back().end <= i - shapes[i].index) {
       all.push_back({i, i, 0});
     } else if (places[i] != places[i - 1].next()) {
       all.back().after = all.size();
@@ -88,7 +92,8 @@ std::vector<bool> give_up_runs(std::span<const ChunkShape> shapes, const Placeme
   // Each break, by what it would cost to mend and the run that it follows.
   std::set<std::pair<std::uint64_t, std::size_t>> breaks;
   const auto break_after = [&](std::size_t run) {
-    return std::pair(all[run].cost + all[*all[run].after].cost, run);
+    const Run& next = all[*all[run].after];
+    return std::pair(all[run].cost + (next.first - all[run].end) * chunk_size + next.cost, run);
   };
   for (std::size_t run = 0; run < all.size(); ++run) {
     if (all[run].after) breaks.insert(break_after(run));
@@ -150,11 +155,13 @@ Spread Spread::of(std::span<const ChunkShape> shapes, const Placement& places, s
   std::size_t breaks = 0;
   std::uint64_t bytes = 0;
   const Digest* last = nullptr;
+  bool storage_has_run = false;
   for (std::size_t i = 0; i < shapes.size(); ++i) {
     bytes += room_for(shapes[i]);
-    if (shapes[i].index > 0 && places[i] != places[i - 1].next()) ++breaks;
-    if (!places[i].zero() && (last == nullptr || *last != places[i].segment))
-      used.insert(*(last = &places[i].segment));
+    storage_has_run &= shapes[i].index > 0;
+    if (places[i].zero()) continue;
+    if (std::exchange(storage_has_run, true) && places[i] != places[i - 1].next()) ++breaks;
+    if (last == nullptr || *last != places[i].segment) used.insert(*(last = &places[i].segment));
   }
   return {used.size(), breaks, budget::segments(bytes, segment_size)};
 }

@@ -10,7 +10,7 @@
 // small by storing chunks again, the cheapest first.
 namespace mstore::budget {
 
-/// Breaks within storages, in one version.
+/// Runs that are not the first of their storage, in one version. Zeros are no run.
 inline constexpr std::size_t runs = 4096;
 
 constexpr std::size_t segments(std::uint64_t model_bytes, std::uint64_t segment_size) {

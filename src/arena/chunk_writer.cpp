@@ -144,8 +144,10 @@ void ChunkWriter::adopt(const PlacedChunks& placed) {
   placed_.places.insert(placed_.places.end(), placed.places.begin(), placed.places.end());
 }
 
-void ChunkWriter::fit_budgets() {
-  if (budget::Spread::of(placed_.shapes, placed_.places, context_.segment_size()).within_budgets()) return;
+void ChunkWriter::fit_budgets(const std::function<Placement()>& earlier) {
+  const auto spread = budget::Spread::of(placed_.shapes, placed_.places, context_.segment_size());
+  if (spread.within_budgets()) return;
+  if (earlier && spread.run_breaks > budget::runs) follow(earlier());
   placed_.places = budget::place(
       placed_.shapes, placed_.digests, {placed_.places.begin(), placed_.places.end()},
       context_.segment_size(),
@@ -153,21 +155,37 @@ void ChunkWriter::fit_budgets() {
       [&](const Digest& segment) { return sink_.is_own(segment); });
 }
 
-Location ChunkWriter::store_again(std::size_t number, std::uint64_t alignment) {
-  const Location old = placed_.places[number];
-  const Digest& digest = placed_.digests[number];
-  read_back_.resize(placed_.shapes[number].length());
-  if (old.zero()) {
-    std::ranges::fill(read_back_, std::byte{0});
-  } else if (sink_.is_own(old.segment)) {
-    sink_.read_back(old, read_back_);
-  } else if (!sink_.old_segment(old.segment)->read_sound(old.offset, digest, read_back_)) {
-    // Damage that was carried unread stays in its one place, for gc to heal.
-    return old;
+void ChunkWriter::follow(const Placement& earlier) {
+  std::vector<std::byte> theirs;
+  for (std::size_t i = 0; i < earlier.size(); ++i) {
+    if (earlier[i].zero() || earlier[i] == placed_.places[i] || placed_.shapes[i].storage_size <= chunk_size)
+      continue;
+    context_.report({"saving", bytes_done_, bytes_given_});
+    theirs.resize(placed_.shapes[i].length());
+    if (sink_.old_segment(earlier[i].segment)->read_sound(earlier[i].offset, placed_.digests[i], theirs) &&
+        read_placed(i, read_back_) && text_of(theirs) == text_of(read_back_)) {
+      placed_.places[i] = earlier[i];
+    }
   }
+}
+
+/// False if it is an old chunk, and damaged.
+bool ChunkWriter::read_placed(std::size_t number, std::vector<std::byte>& out) {
+  const Location& place = placed_.places[number];
+  out.assign(placed_.shapes[number].length(), std::byte{0});
+  if (place.zero()) return true;
+  if (!sink_.is_own(place.segment))
+    return sink_.old_segment(place.segment)->read_sound(place.offset, placed_.digests[number], out);
+  sink_.read_back(place, out);
+  return true;
+}
+
+Location ChunkWriter::store_again(std::size_t number, std::uint64_t alignment) {
+  // Damage that was carried unread stays in its one place, for gc to heal.
+  if (!read_placed(number, read_back_)) return placed_.places[number];
   bytes_added_ += read_back_.size();
   context_.report({"saving", bytes_done_, bytes_given_});
-  return sink_.append(digest, read_back_, alignment, false, 0);
+  return sink_.append(placed_.digests[number], read_back_, alignment, false, 0);
 }
 
 }  // namespace mstore

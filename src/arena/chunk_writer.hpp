@@ -51,8 +51,9 @@ class ChunkWriter {
   void write(std::span<const StorageData> storages);
   /// As `write`, for storages that another writer has put in the sink's arena.
   void adopt(const PlacedChunks& placed);
-  /// Once every storage has been given.
-  void fit_budgets();
+  /// Once every storage has been given. If there are too many runs, `earlier` is asked where the version
+  /// before has the same chunks, so that what was joined for that one is not stored yet again.
+  void fit_budgets(const std::function<Placement()>& earlier = nullptr);
 
   const PlacedChunks& placed() const { return placed_; }
   std::uint64_t bytes_added() const { return bytes_added_; }
@@ -83,6 +84,8 @@ class ChunkWriter {
   void look_up(std::span<Job> jobs);
   void confirm(Job& job) const;
   Location place(Job& job);
+  void follow(const Placement& earlier);
+  bool read_placed(std::size_t number, std::vector<std::byte>& out);
   Location store_again(std::size_t number, std::uint64_t alignment);
 
   ChunkSink& sink_;

@@ -19,10 +19,10 @@ struct CountedFile : os::File {
   ~CountedFile() { --segment_descriptors; }
 };
 
-bool descriptors_are_scarce() {
+bool descriptors_pass(rlim_t quarters) {
   rlimit limit{};
   return segment_descriptors > 8 && ::getrlimit(RLIMIT_NOFILE, &limit) == 0 &&
-         segment_descriptors > limit.rlim_cur / 4;
+         segment_descriptors > limit.rlim_cur / 4 * quarters;
 }
 
 }  // namespace
@@ -54,8 +54,8 @@ Segment Segment::lost(std::string problem) {
   return segment;
 }
 
-void Segment::spare_descriptor() {
-  if (!file_ || !descriptors_are_scarce() || !os::mapping_budget_allows(1)) return;
+void Segment::spare_descriptor(bool may_map) {
+  if (!file_ || !descriptors_pass(may_map ? 1 : 3) || !os::mapping_budget_allows(1)) return;
   try {
     pin_ = map(0, body_size(), os::Access::read_only);
     file_.reset();

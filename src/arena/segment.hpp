@@ -31,8 +31,9 @@ class Segment {
   static Segment try_open(const std::string& path, const Digest& id);
   static Segment lost(std::string problem);
 
-  /// Parks it, if this process's segments hold more than a quarter of its limit on descriptors.
-  void spare_descriptor();
+  /// Parks it, if this process's segments hold more than a quarter of its limit on descriptors; or three
+  /// quarters, for a reader that would rather have no mapping.
+  void spare_descriptor(bool may_map);
 
   const std::string& path() const { return path_; }
   /// Why it could not be opened; empty if it could.

@@ -12,6 +12,7 @@
 #include <cstdio>
 #include <fstream>
 #include <thread>
+#include <utility>
 
 #include "base/report.hpp"
 #include "base/text.hpp"
@@ -118,9 +119,8 @@ bool FileLock::is_intact() const {
   return named && named->same_file({held.st_dev, held.st_ino});
 }
 
-void FileLock::tend() const {
-  // Only a courtesy, so one who may not write the file goes without.
-  if (time_since_change(examine(descriptor_, path_)) > 100ms) ::futimens(descriptor_, nullptr);
+bool FileLock::tend() const {
+  return time_since_change(examine(descriptor_, path_)) < 100ms || ::futimens(descriptor_, nullptr) == 0;
 }
 
 bool FileLock::is_tended() const {

@@ -33,8 +33,9 @@ class FileLock {
 
   /// False if the file has been removed or replaced, after which holding it excludes nobody.
   bool is_intact() const;
-  /// A holder's sign of life, and whether one was given within the last second.
-  void tend() const;
+  /// A holder's sign of life; false if it may not write the file.
+  bool tend() const;
+  /// Whether one was given within the last second.
   bool is_tended() const;
 
  private:

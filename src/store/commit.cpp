@@ -27,11 +27,12 @@ void keep_sound_places(const StoreDirectory& store, const Catalog& catalog, cons
     const bool theirs_sound = read_sound(existing[i], i, theirs);
     const bool ours_sound = read_sound(placement[i], i, ours);
     if (theirs_sound && ours_sound && theirs != ours) throw_collision(catalog.digests[i]);
-    // Where both are damaged, the one that can at least be opened stays.
-    if (theirs_sound || (!ours_sound && !existing[i].zero() &&
-                         segments.get(existing[i].segment)->holds(existing[i].offset, theirs.size()))) {
-      placement[i] = existing[i];
-    }
+    // Where neither could be read, theirs stays, unless its segment is lost for sure.
+    const auto can_be_opened = [&] {
+      const Segment segment = Segment::try_open(store.segment(existing[i].segment), existing[i].segment);
+      return segment.holds(existing[i].offset, theirs.size());
+    };
+    if (theirs_sound || (!ours_sound && can_be_opened())) placement[i] = existing[i];
   }
 }
 

@@ -40,6 +40,9 @@ class History {
   Commit at(std::size_t position) const;
   /// Reads them all, and closes the file.
   const std::vector<Commit>& commits() { return loaded(); }
+  std::optional<Digest> newest_id() const {
+    return size_ > 0 ? std::optional(at(size_ - 1).id) : std::nullopt;
+  }
   std::optional<Commit> numbered(std::uint64_t number) const;
   /// Throws `NotFoundError`, or `ConflictError` for an ambiguous id.
   Commit find(const ParsedRef& ref);

@@ -1,17 +1,16 @@
 #include "store/ingest.hpp"
 
+#include "store/snapshot.hpp"
+
 namespace mstore {
 
 Ingest::Ingest(const StoreDirectory& store)
-    : segment_size_(store.context().segment_size()),
-      index_(store),
-      old_(store),
-      finished_(store),
-      chunks_(*this, store.context()) {}
+    : store_(store), index_(store), old_(store), finished_(store), chunks_(*this, store.context()) {}
 
 Location Ingest::append(const Digest& digest, std::span<const std::byte> bytes, std::uint64_t alignment,
                         bool lent, std::uint64_t more) {
-  if (current_ && segment_is_full(current_->body().size(), bytes.size() + more, segment_size_))
+  if (current_ &&
+      segment_is_full(current_->body().size(), bytes.size() + more, store_.context().segment_size()))
     close_segment();
   if (!current_) {
     const Digest id = Digest::random();
@@ -45,11 +44,14 @@ const PlacedChunks& Ingest::hand_over() {
   return chunks_.placed();
 }
 
-const PlacedChunks& Ingest::finish() {
-  chunks_.fit_budgets();
+const PlacedChunks& Ingest::finish(const std::string& name) {
+  const PlacedChunks& placed = chunks_.placed();
+  chunks_.fit_budgets([&] {
+    return places_in(store_, History::read(store_, name).newest_id(), placed.shapes, placed.digests);
+  });
   close_segment();
   finished_.sync();
-  return chunks_.placed();
+  return placed;
 }
 
 }  // namespace mstore

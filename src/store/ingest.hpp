@@ -25,8 +25,9 @@ class Ingest final : private ChunkSink {
   /// For a part of a model: publishes it, for the ingest that will commit to `adopt`. If none does, gc frees
   /// it.
   const PlacedChunks& hand_over();
-  /// For a whole model: fits it to the budgets and syncs it, ready for `publish`.
-  const PlacedChunks& finish();
+  /// For a whole model: fits it to the budgets and syncs it, ready for `publish`. `name` is what it is to be
+  /// a version of.
+  const PlacedChunks& finish(const std::string& name);
   /// See `NewSegments::publish`.
   std::future<void> publish() { return finished_.publish(index_); }
 
@@ -45,7 +46,7 @@ class Ingest final : private ChunkSink {
 
   void close_segment();
 
-  const std::uint64_t segment_size_;
+  const StoreDirectory store_;
   Index index_;
   OpenSegments old_;
   NewSegments finished_;

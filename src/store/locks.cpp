@@ -32,17 +32,28 @@ bool has_open_writer(const StoreDirectory& store) {
   return open_writers().lock()->contains(key);
 }
 
+bool is_held(const std::string& path) {
+  try {
+    return os::status(path) && !os::FileLock(path).try_acquire(Kind::exclusive);
+  } catch (const SystemError&) {
+    return false;
+  }
+}
+
 /// Takes the store's lock. Whoever waits for it holds the gate meanwhile, so that neither a stream of
-/// overlapping writers nor one gc after another can starve the other side. One that has been stopped no
-/// longer tends the gate, and is passed.
+/// overlapping writers nor one gc after another can starve the other side. It also holds a promise to tend
+/// the gate, so one that has been stopped shows, and is passed. Release 1 makes no such promise.
 bool queue_for(os::FileLock& lock, Kind kind, const StoreDirectory& store, os::FileLock::Deadline deadline) {
+  const std::string promise_path = store.locks() + "/tending";
   os::FileLock gate(store.locks() + "/gate");
+  std::optional<os::FileLock> promise;
   bool has_gate = false;
   const auto ready = [&] {
     has_gate = has_gate || gate.try_acquire(kind);
-    if (!has_gate && gate.is_tended()) return false;
+    if (!has_gate && (gate.is_tended() || !is_held(promise_path))) return false;
     if (lock.try_acquire(kind)) return true;
-    if (has_gate) gate.tend();
+    if (has_gate && gate.tend())
+      (promise ? *promise : promise.emplace(promise_path)).try_acquire(Kind::shared);
     return false;
   };
   const std::string awaited = kind == Kind::shared ? "a gc, which is running or waiting for another writer"
@@ -118,11 +129,7 @@ void CollectLock::require_intact() const {
 }
 
 bool is_being_changed(const StoreDirectory& store) {
-  try {
-    return os::status(lock_path(store)) && !os::FileLock(lock_path(store)).try_acquire(Kind::exclusive);
-  } catch (const SystemError&) {
-    return false;
-  }
+  return is_held(lock_path(store));
 }
 
 OpenWriterMark::OpenWriterMark(const StoreDirectory& store) : key_(writer_key(store)) {

@@ -9,9 +9,10 @@
 
 // The locks of a store, in the order in which they are taken. Readers take none.
 //
-//   store   shared by changes, exclusive for gc   that no segment or manifest is removed, and tmp/ is not
-//   swept name    exclusive                             one history, from reading it to replacing it model
-//   exclusive                             one manifest, likewise
+// - The store's is shared by changes and exclusive for gc. It guards segments, manifests and tmp/ from
+// removal.
+// - A name's guards its history, from reading it to replacing it.
+// - A model's guards its manifest in the same way.
 //
 // Their files can be deleted under a holder, as by a purge of old files. So each holder checks that its lock
 // is intact before it does what cannot be undone.

@@ -34,6 +34,21 @@ void throw_missing_manifest(const StoreDirectory& store, const Digest& id) {
       cat(quote(store.manifest(id)), " is missing; restore it from a copy, or save the model again"));
 }
 
+Placement places_in(const StoreDirectory& store, const std::optional<Digest>& other,
+                    std::span<const ChunkShape> shapes, std::span<const Digest> digests) {
+  Placement places(digests.size());
+  try {
+    const std::optional<Manifest> manifest = other ? read_manifest(store, *other) : std::nullopt;
+    const Placement theirs = manifest ? manifest->placement() : Placement();
+    for (std::size_t i = 0; i < std::min(places.size(), theirs.size()); ++i) {
+      if (manifest->digests()[i] == digests[i] && theirs[i].suits(shapes[i])) places[i] = theirs[i];
+    }
+  } catch (const CorruptError&) {
+    // It is only a hint.
+  }
+  return places;
+}
+
 std::shared_ptr<const StoredModel> open_by_id(const StoreDirectory& store, const Digest& id, bool may_map,
                                               const std::string& title) {
   while (const std::optional<os::File> file = os::File::open_if_present(store.manifest(id))) {
@@ -41,7 +56,7 @@ std::shared_ptr<const StoredModel> open_by_id(const StoreDirectory& store, const
     manifest.set_title(title);
     std::vector<Segment> segments;
     for (const Digest& segment : manifest.segments())
-      segments.emplace_back(Segment::try_open(store.segment(segment), segment)).spare_descriptor();
+      segments.emplace_back(Segment::try_open(store.segment(segment), segment)).spare_descriptor(may_map);
     if (!std::ranges::all_of(segments, &std::string::empty, &Segment::problem)) {
       // gc replaces a manifest before it removes the segments, and our descriptor pins the old inode.
       const std::optional<os::Status> current = os::status(file->path());

@@ -14,6 +14,11 @@ std::optional<Manifest> read_manifest(const StoreDirectory& store, const Digest&
 void write_manifest(const StoreDirectory& store, const Catalog& catalog, const Placement& placement);
 [[noreturn]] void throw_missing_manifest(const StoreDirectory& store, const Digest& id);
 
+/// Where the model `other` has the chunks that it has in common with these, number for number; elsewhere, and
+/// if it cannot be read, a zero `Location`. Following it keeps the runs that the budget has joined in it.
+Placement places_in(const StoreDirectory& store, const std::optional<Digest>& other,
+                    std::span<const ChunkShape> shapes, std::span<const Digest> digests);
+
 /// Null if the manifest is gone. A segment that is missing or damaged comes with its `problem`.
 std::shared_ptr<const StoredModel> open_by_id(const StoreDirectory& store, const Digest& id, bool may_map,
                                               const std::string& title = "");

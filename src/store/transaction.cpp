@@ -31,7 +31,7 @@ void Transaction::check_expectation(const History& history) const {
 }
 
 Version Transaction::commit(const Description& description) {
-  const PlacedChunks& chunks = ingest_.finish();
+  const PlacedChunks& chunks = ingest_.finish(name_);
   const Catalog catalog = Catalog::of(description, chunks.digests);
   // Past this, the monitor can stop the save only while it waits or compares.
   lock_.store().context().report({"committing"});

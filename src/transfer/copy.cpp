@@ -40,6 +40,8 @@ struct Request {
   /// Among the refs.
   std::size_t position;
   Commit commit;
+  /// What stands for it in the destination.
+  Commit copy;
 };
 
 /// One name of the source as it stood when the call began, and what is wanted of it.
@@ -57,41 +59,48 @@ class Copier {
   }
 
   void copy(NameToCopy& name) {
-    const CopyNumbering numbering(name.history.commits());
+    History destination = History::read(transfer_.lock().store(), name.history.name());
+    const CopyNumbering numbering(name.history.commits(), destination.commits());
     std::ranges::stable_sort(name.requests, {},
                              [&](const Request& request) { return numbering.rank(request.commit); });
-    History at_start = History::read(transfer_.lock().store(), name.history.name());
-    const std::uint64_t shared = numbering.newest_shared(at_start);
 
+    std::optional<Digest> previous = destination.newest_id();
     const std::span<Request> requests = name.requests;
     for (std::size_t first = 0, end = 0; end < requests.size();) {
       Request& request = requests[end++];
-      receive(name.history, request);
+      receive(name.history, request, std::exchange(previous, request.commit.id));
       // A commit rewrites the history, so a long one takes several versions at a time. Older versions wait
       // for each other, so that the newest is put back on top of them only once.
-      const bool worth_a_commit = end - first > (at_start.size() + first) / 64;
-      if (end < requests.size() && (!worth_a_commit || numbering.rank(request.commit) < shared)) continue;
-      commit(name.history, numbering, requests.subspan(first, end - first));
+      const bool worth_a_commit = end - first > destination.size() / 64;
+      if (end < requests.size() && (!worth_a_commit || numbering.is_older(request.commit))) continue;
+      destination = commit(name.history, numbering, requests.subspan(first, end - first));
       first = end;
     }
+    // Only now, since a later version may have taken an earlier one's tag.
+    std::vector<Commit> copies;
+    for (const Request& request : requests) copies.push_back(request.copy);
+    std::vector<Version> versions = destination.versions(copies);
+    for (std::size_t i = 0; i < requests.size(); ++i)
+      report.versions[requests[i].position] = std::move(versions[i]);
   }
 
   TransferReport report;
 
  private:
-  void receive(const History& history, Request& request) {
+  void receive(const History& history, Request& request, const std::optional<Digest>& previous) {
     const std::string ref = cat(history.name(), ":v", request.commit.number);
     std::shared_ptr<const StoredModel> model = open_by_id(source_, request.commit.id, true, ref);
     // This tells a version that has just been removed from one that is damaged.
     if (!model || model->lost_segment() != nullptr) model = open_snapshot(source_, ref, true).model;
     StoredChunks chunks(*model);
-    const Transfer::Receipt receipt = transfer_.receive(model->manifest().catalog(), chunks);
+    const Transfer::Receipt receipt = transfer_.receive(model->manifest().catalog(), chunks, previous);
     request.commit.bytes_added = receipt.bytes_added;
     report.moved_bytes += report.moved_bytes_each[request.position] = receipt.moved_bytes;
     add_saturating(report.logical_bytes, model->description().logical_bytes());
   }
 
-  void commit(const History& source, const CopyNumbering& numbering, std::span<const Request> requests) {
+  /// Returns the destination's history.
+  History commit(const History& source, const CopyNumbering& numbering, std::span<Request> requests) {
     const StoreDirectory& store = transfer_.lock().store();
     store.context().report({"committing"});
     HistoryUpdate update(transfer_.lock(), source.name());
@@ -103,6 +112,7 @@ class Copier {
     const std::size_t moved_before = report.moved_tags.size();
     const std::vector<Version> originals = source.versions(arrivals);
     for (std::size_t i = 0; i < arrivals.size(); ++i) {
+      requests[i].copy = outcome.commits[i];
       for (const std::string& tag : originals[i].tags) {
         if (history.set_tag(tag, outcome.commits[i].number))
           report.moved_tags.push_back(cat(source.name(), ":", tag));
@@ -114,9 +124,7 @@ class Copier {
       // The history may be that of a copy that was killed before this sync.
       store.file_system().sync_directory(store.refs());
     }
-    std::vector<Version> copies = history.versions(outcome.commits);
-    for (std::size_t i = 0; i < requests.size(); ++i)
-      report.versions[requests[i].position] = std::move(copies[i]);
+    return std::move(history);
   }
 
   const StoreDirectory& source_;

@@ -56,7 +56,8 @@ void deliver(const Store& store, const std::string& name, const std::string& id,
   const StoreDirectory destination(store.path());
   Transfer transfer(destination);
   Parcels parcels(list, supply, destination.root());
-  const Transfer::Receipt receipt = transfer.receive(list.catalog, parcels);
+  const Transfer::Receipt receipt =
+      transfer.receive(list.catalog, parcels, History::read(destination, name).newest_id());
   destination.context().report({"committing"});
   HistoryUpdate update(transfer.lock(), name);
   update.write(std::array{update.history().append(list.catalog.id, commit_time(), receipt.bytes_added)});

@@ -18,7 +18,7 @@ class HeldChunks {
   explicit HeldChunks(const StoreDirectory& store)
       : context_(store.context()), index_(store), segments_(store) {}
 
-  /// Where each chunk lies, if it does. `preferred` is empty, or has a place to try first for each.
+  /// Where each chunk lies, if it does. `preferred` has a place to try first for each, or a zero one.
   std::vector<std::optional<Location>> find(const Catalog& catalog, const Placement& preferred);
   /// Notes the chunks of a plan that has been carried out.
   void add(const Plan& plan);

@@ -4,33 +4,73 @@
 
 namespace mstore {
 
-CopyNumbering::CopyNumbering(std::span<const Commit> source) {
-  for (const Commit& commit : source) {
-    ranks_[identity(commit)] = commit.number;
-    by_number_[commit.number] = identity(commit);
+CopyNumbering::CopyNumbering(std::span<const Commit> source, std::span<const Commit> destination)
+    : source_(source) {
+  rank_source();
+  for (const Commit& commit : destination) {
+    shared_rank_ = std::max(shared_rank_, rank(commit));
+    if (ranks_.contains(identity(commit)) || (&commit == &destination.back() && may_have_been_pruned(commit)))
+      shared_time_ = std::max(shared_time_, commit.created);
   }
 }
 
-std::uint64_t CopyNumbering::rank(const Commit& commit) const {
-  const auto found = ranks_.find(identity(commit));
-  return found != ranks_.end() ? found->second : 0;
+/// A version ranks by its number, unless an earlier copy put it out of place: between a newest version and
+/// the repeat of that. It then goes before the first version that was created after it.
+void CopyNumbering::rank_source() {
+  std::map<Identity, std::uint64_t> last_numbers;
+  for (const Commit& commit : source_) last_numbers[identity(commit)] = commit.number;
+  // Numbers of versions in place, by the latest time up to each.
+  std::map<std::int64_t, std::uint64_t> milestones;
+  for (std::uint64_t repeat = 0; const Commit& commit : source_) {
+    if (commit.number < repeat) {
+      const auto later = milestones.upper_bound(commit.created);
+      ranks_.try_emplace(identity(commit), later != milestones.end() ? later->second : repeat,
+                         commit.created);
+      continue;
+    }
+    repeat = last_numbers[identity(commit)];
+    ranks_[identity(commit)] = {repeat, INT64_MAX};
+    if (milestones.empty() || milestones.rbegin()->first < commit.created)
+      milestones[commit.created] = repeat;
+  }
+  ranks_[identity(source_.back())] = {source_.back().number, INT64_MAX};
 }
 
-std::uint64_t CopyNumbering::newest_shared(History& destination) const {
-  std::uint64_t newest = 0;
-  for (const Commit& commit : destination.commits()) newest = std::max(newest, rank(commit));
-  return newest;
+/// Whether it was created where the source's numbers have a gap.
+bool CopyNumbering::may_have_been_pruned(const Commit& commit) const {
+  return std::ranges::adjacent_find(source_, [&](const Commit& before, const Commit& after) {
+           return after.number > before.number + 1 && before.created < commit.created &&
+                  commit.created < after.created;
+         }) != source_.end();
+}
+
+bool CopyNumbering::stands_in_source(const Commit& commit) const {
+  const auto found = std::ranges::lower_bound(source_, commit.number, {}, &Commit::number);
+  return found != source_.end() && found->number == commit.number && identity(*found) == identity(commit);
+}
+
+CopyNumbering::Rank CopyNumbering::rank(const Commit& commit) const {
+  const auto found = ranks_.find(identity(commit));
+  return found != ranks_.end() ? found->second : Rank();
+}
+
+bool CopyNumbering::is_older(const Commit& commit) const {
+  // Pruning can hide that a version is out of place, so the clock has a say too. But clocks differ, and the
+  // source's newest is never older.
+  return identity(commit) != identity(source_.back()) &&
+         (rank(commit) < shared_rank_ || commit.created < shared_time_);
 }
 
 CopyNumbering::Outcome CopyNumbering::enter(History& destination, std::span<const Commit> arrivals) const {
   std::map<Identity, Commit> held;
   std::uint64_t last_common_number = 0;
+  // Another copy may have brought later versions since this one began.
+  Rank latest;
   for (const Commit& commit : destination.commits()) {
     held.try_emplace(identity(commit), commit);
-    const auto same = by_number_.find(commit.number);
-    if (same != by_number_.end() && same->second == identity(commit)) last_common_number = commit.number;
+    latest = std::max(latest, rank(commit));
+    if (stands_in_source(commit)) last_common_number = commit.number;
   }
-  const std::uint64_t shared = newest_shared(destination);
 
   Outcome outcome;
   // The newest, while older versions stand above it.
@@ -43,7 +83,7 @@ CopyNumbering::Outcome CopyNumbering::enter(History& destination, std::span<cons
     const auto [known, fresh] = held.try_emplace(identity(arrival));
     Commit& commit = known->second;
     if (fresh) {
-      const bool older = rank(arrival) < shared;
+      const bool older = destination.size() > 0 && (is_older(arrival) || rank(arrival) < latest);
       if (older && arrival.number < last_common_number && !destination.numbered(arrival.number)) {
         commit = destination.insert(arrival);
       } else {

@@ -8,17 +8,18 @@
 
 namespace mstore {
 
-/// Gives the versions that `copy` brings their numbers in the destination's history, so that the name's
+/// Gives the versions that one `copy` brings their numbers in the destination's history, so that the name's
 /// newest never goes back in time. A version is known across stores by its id and creation time.
 class CopyNumbering {
  public:
-  /// `source` is the whole history that the versions come from.
-  explicit CopyNumbering(std::span<const Commit> source);
+  /// The whole histories, as the call found them. `source` must outlive it, and not be empty.
+  CopyNumbering(std::span<const Commit> source, std::span<const Commit> destination);
 
-  /// Orders the source's versions; 0 for any other. One that is there twice counts where it stands last.
-  std::uint64_t rank(const Commit& commit) const;
-  /// The highest rank that `destination` holds too.
-  std::uint64_t newest_shared(History& destination) const;
+  /// Orders the source's versions, oldest first.
+  using Rank = std::pair<std::uint64_t, std::int64_t>;
+  Rank rank(const Commit& commit) const;
+  /// Whether the destination had a later version of the source's than this one.
+  bool is_older(const Commit& commit) const;
 
   struct Outcome {
     /// For each arrival, the commit that stands for it.
@@ -33,8 +34,15 @@ class CopyNumbering {
   using Identity = std::pair<Digest, std::int64_t>;
   static Identity identity(const Commit& commit) { return {commit.id, commit.created}; }
 
-  std::map<Identity, std::uint64_t> ranks_;
-  std::map<std::uint64_t, Identity> by_number_;
+  void rank_source();
+  bool may_have_been_pruned(const Commit& commit) const;
+  bool stands_in_source(const Commit& commit) const;
+
+  std::span<const Commit> source_;
+  std::map<Identity, Rank> ranks_;
+  /// The latest that the destination had of the source's versions, by place and by the clock.
+  Rank shared_rank_;
+  std::int64_t shared_time_ = INT64_MIN;
 };
 
 }  // namespace mstore

@@ -4,6 +4,7 @@
 
 #include "base/text.hpp"
 #include "store/commit.hpp"
+#include "store/snapshot.hpp"
 #include "transfer/planned_ingest.hpp"
 
 namespace mstore {
@@ -34,11 +35,13 @@ class OwnChunks final : public ReadingSource {
 
 }  // namespace
 
-Transfer::Receipt Transfer::receive(const Catalog& catalog, ChunkSource& source) {
+Transfer::Receipt Transfer::receive(const Catalog& catalog, ChunkSource& source,
+                                    const std::optional<Digest>& previous) {
   const StoreDirectory& store = lock_.store();
   catalog.check_id();
   const Placement existing = existing_placement(store, catalog);
-  const Held held = held_.find(catalog, existing);
+  const Held held = held_.find(
+      catalog, existing.empty() ? places_in(store, previous, catalog.shapes(), catalog.digests) : existing);
   if (!existing.empty() && std::ranges::equal(held, existing)) {
     // The manifest may be that of a writer who was killed before this sync.
     store.file_system().sync_directory(store.manifests());

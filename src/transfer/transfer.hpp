@@ -22,7 +22,8 @@ class Transfer {
   /// Makes the model whole and durable in the store, asking `source` only for the chunks that are missing or
   /// damaged there. It checks the catalog's id and every chunk's hash. The caller makes it a version, under
   /// `lock`.
-  Receipt receive(const Catalog& catalog, ChunkSource& source);
+  /// `previous` is the model in the store that it most likely follows.
+  Receipt receive(const Catalog& catalog, ChunkSource& source, const std::optional<Digest>& previous = {});
 
   ChangeLock& lock() { return lock_; }
 

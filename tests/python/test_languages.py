@@ -136,6 +136,7 @@ def test_both_bindings_have_the_same_operations(perl):
     errors = {name for name, kind in classes.items() if issubclass(kind, Exception)}
     # Reports and nodes are hashes in Perl.
     reports = {name for name, kind in classes.items() if dataclasses.is_dataclass(kind)} - {"Version", "Composite"}
+    reports.add("TransferReport")
     in_python = {name: calls_of(classes[name]) for name in set(classes) - errors - reports}
     in_python[""] = {name for name, value in public.items() if inspect.isfunction(value)}
     in_python["Ops"] = set(mstore.ops.__all__) - {"Operator"}
@@ -149,6 +150,8 @@ def test_both_bindings_have_the_same_operations(perl):
 
     # What Python gets from its dtypes and from the Mapping protocol.
     in_python[""] |= {"dtype", "as_dtype", "to_float"}
+    # Python's `copy` gives a list that is also the report.
+    in_python["Store"].add("copy_with_report")
     in_python["Model"] |= {"names", "count", "contains", "get", "file", "file_names"}
     assert {name: in_perl.get(name) for name in in_python} == in_python
     assert errors <= set(in_perl)

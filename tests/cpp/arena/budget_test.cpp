@@ -122,8 +122,8 @@ TEST_F(Budgets, SmallChangesStayCheapWhenLargeSegmentsFillTheBudget) {
     shapes.push_back({64, 0});
     stored += place_again(shapes, places, held);
   }
-  // Room is made once, at the cost of a quarter of the large ones.
-  EXPECT_LT(stored, 5 * changes + 10 * allowed / 4);
+  // Room is made now and then, at the cost of two or three of the large ones.
+  EXPECT_LT(stored, 8 * changes + 10 * allowed / 4);
   EXPECT_TRUE(budget::Spread::of(shapes, places, std::uint64_t{1} << 40).within_budgets());
 }
 
@@ -144,28 +144,49 @@ TEST_F(Budgets, TheShortestRunsAreGivenUpWhereverTheyStand) {
   EXPECT_EQ(place_again(shapes, places, {places.begin(), places.end()}), 0);
 }
 
-/// Every other chunk is zero, so that each one starts a run.
-class Stripes final : public ByteReader {
+TEST_F(Budgets, ZerosAreNoRunsAndAreStoredOnlyWhereTheyPartTooMany) {
+  std::vector<ChunkShape> shapes;
+  std::vector<std::optional<Location>> held;
+  const auto add_storage = [&](const std::vector<bool>& stored) {
+    for (std::uint64_t i = 0; i < stored.size(); ++i) {
+      shapes.push_back({stored.size() * chunk, i});
+      held.emplace_back(stored[i] ? Location{{1, 1}, shapes.size() * chunk} : Location());
+    }
+  };
+  for (std::size_t i = 0; i < 2 * budget::runs; ++i) add_storage({false, true, false});
+  for (std::size_t i = 0; i < budget::runs; ++i) add_storage({true, false, false, false, true});
+  Placement places;
+  EXPECT_EQ(place_again(shapes, places, held), 0);
+  for (int i = 0; i < 100; ++i) add_storage({true, false, true});
+  // The short gaps first, then as many long ones as the headroom takes.
+  EXPECT_EQ(place_again(shapes, places, held), 100 * 3 + 64 * 5);
+  EXPECT_TRUE(budget::Spread::of(shapes, places, std::uint64_t{1} << 40).within_budgets());
+}
+
+/// All chunks are equal, so that each one starts a run.
+class Ones final : public ByteReader {
  public:
-  void read(std::uint64_t offset, std::span<std::byte> out) const override {
-    std::memset(out.data(), static_cast<int>(offset / chunk % 2), out.size());
+  void read(std::uint64_t, std::span<std::byte> out) const override {
+    std::memset(out.data(), 1, out.size());
   }
 };
 
-TEST_F(Budgets, AVersionHasFewRunsHoweverItsChunksRepeat) {
+TEST_F(Budgets, AVersionHasFewRunsHoweverItsChunksRepeatAndTheNextPaysNothingForThem) {
   constexpr std::int64_t chunks = budget::runs + 6;
-  const Version version = store.save(
-      "m", Dict{{"w", TensorView::deferred(DType::uint8, {chunks * chunk}, std::make_shared<Stripes>())}});
-  EXPECT_LT(version.bytes_added, 80 * chunk);
+  Dict tree{{"w", TensorView::deferred(DType::uint8, {chunks * chunk}, std::make_shared<Ones>())}};
+  EXPECT_LT(store.save("m", tree).bytes_added, 80 * chunk);
   store.gc();
   const Store other(directory / "other");
   EXPECT_EQ(store.copy_with_report({"m"}, other).moved_bytes, chunk);
+  tree.set("x", noise(1, 10));
+  EXPECT_EQ(store.save("m", tree).bytes_added, 10);
+  EXPECT_EQ(store.copy({"m"}, other)[0].bytes_added, 10);
   for (const Store& holder : {store, other}) {
     const Snapshot snapshot = open_snapshot(StoreDirectory(holder.path()), "m", true);
     EXPECT_LE(snapshot.model->runs(0, 0, chunks * chunk).size(), budget::runs + 1);
     const TensorView view = holder.open("m", {.verify = true})["w"];
-    for (const std::int64_t i : {0, 1, 2, 69, 70, 2000, 2001, 4096, 4097, 4101})
-      EXPECT_EQ(static_cast<int>(view.data()[i * chunk + 12345]), i % 2);
+    for (const std::int64_t i : {0, 1, 69, 70, 2000, 4096, 4101})
+      EXPECT_EQ(view.data()[i * chunk + 12345], std::byte{1});
   }
 }
 

@@ -105,6 +105,16 @@ TEST_F(Waiting, AWaitingGcGoesFirstUnlessItHasBeenStopped) {
   EXPECT_FALSE(waits_beyond(0, [&] { store.save("m", model_of({3})); }));
 }
 
+TEST_F(Waiting, AGcThatDoesNotTendTheGateAsInRelease1IsWaitedFor) {
+  const Neighbour old_gc([&](const auto& ready) {
+    os::FileLock gate(store.path() / "locks" / "gate");
+    fs::last_write_time(gate.path(), fs::file_time_type::clock::now() - 1h);
+    require(gate.try_acquire(os::FileLock::Kind::exclusive), "the gate is taken");
+    ready(), ::pause();
+  });
+  EXPECT_TRUE(waits_beyond(20, [&] { store.tag("m", "live"); }));
+}
+
 TEST_F(Waiting, AStoppedWaitingGcDoesNotHoldUpAnotherGc) {
   const Neighbour gc = [&] {
     const Neighbour writer = long_writer();
@@ -154,36 +164,39 @@ TEST_F(Waiting, AStoreWithAnOddPathHasItsIndex) {
 TEST_F(Waiting, OneBusyIndexStallsNeitherForkNorAnotherStore) {
   const Neighbour user = index_user("BEGIN EXCLUSIVE");
   const Store other(directory / "other");
-  // The save looks in the index once it has read the tensor, and makes its segment when it has given up.
+  // A save looks in the index once it has read the tensor, and makes its segment when it has given up. The
+  // count is odd in between.
+  std::atomic<unsigned> phase = 0;
   class Watcher final : public QuickDisk, public ByteReader {
    public:
+    explicit Watcher(std::atomic<unsigned>& count) : phase_(count) {}
     void read(std::uint64_t, std::span<std::byte> out) const override {
-      std::ranges::fill(out, std::byte{1}), inside = true;
+      std::ranges::fill(out, std::byte{1});
+      phase_ |= 1;
     }
-    os::File create(const std::string& path) override { return inside = false, FileSystem::create(path); }
-    mutable std::atomic<bool> inside = false;
+    os::File create(const std::string& path) override {
+      phase_ += phase_ % 2;
+      return FileSystem::create(path);
+    }
+
+   private:
+    std::atomic<unsigned>& phase_;
   };
-  std::promise<Watcher*> started;
-  std::promise<void> ended;
+  std::atomic<bool> passed = false;
   std::future<void> saving = std::async(std::launch::async, [&] {
-    const auto watcher = std::make_shared<Watcher>();
-    started.set_value(watcher.get());
-    for (int round = 0; round < 3; ++round)
+    const auto watcher = std::make_shared<Watcher>(phase);
+    for (int round = 0; round < 50 && !passed; ++round)
       store.save("m", TensorView::deferred(DType::uint8, {9 + round}, watcher));
-    ended.get_future().wait();
   });
-  const Watcher& watcher = *started.get_future().get();
-  int passed = 0;
-  for (std::uint64_t seed = 0; store.resolve("m").number < 4; ++seed) {
-    const std::uint64_t round = store.resolve("m").number;
-    if (!watcher.inside) continue;
+  for (std::uint64_t seed = 0; saving.wait_for(20ms) != std::future_status::ready; ++seed) {
+    const unsigned before = phase;
+    if (before % 2 == 0 || passed) continue;
     wait_for(spawn([] {}));
     other.save("m", model_of({seed}));
-    passed += watcher.inside && store.resolve("m").number == round;
+    passed = phase == before;
   }
-  ended.set_value();
   saving.get();
-  EXPECT_GT(passed, 0);
+  EXPECT_TRUE(passed);
 }
 
 }  // namespace
