@@ -19,23 +19,32 @@ foreach name, flags : kernel_flags
   )
 endforeach
 
-# A library for each folder, so that a unity build joins only files that belong together.
+# A library for each group of folders, so that a unity build joins only files that belong together, and parses the
+# standard headers few times.
 parts = []
-foreach folder : [
-  'base', 'os', 'tensor', 'tree', 'model', 'transform', 'graph', 'arena', 'store', 'transfer',
-  'formats', 'formats/mxnet', 'formats/bigdl', 'api',
+foreach folders : [
+  ['base', 'os'],
+  ['tensor', 'tree', 'model'],
+  ['transform', 'graph'],
+  ['arena', 'store', 'transfer'],
+  ['formats'],
+  ['formats/mxnet'],
+  ['formats/bigdl'],
+  ['api'],
 ]
-  subdir(folder)
-  if sources.length() > 0
-    parts += static_library(
-      folder.underscorify(),
-      sources,
-      include_directories: includes,
-      dependencies: libraries + schema_dep,
-      gnu_symbol_visibility: 'inlineshidden',
-      pic: true,
-    )
-  endif
+  joined = []
+  foreach folder : folders
+    subdir(folder)
+    joined += sources
+  endforeach
+  parts += static_library(
+    folders[-1].underscorify(),
+    joined,
+    include_directories: includes,
+    dependencies: libraries + schema_dep,
+    gnu_symbol_visibility: 'inlineshidden',
+    pic: true,
+  )
 endforeach
 
 core = static_library('mstore_core', link_whole: parts + kernels, pic: true)

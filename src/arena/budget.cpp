@@ -11,9 +11,8 @@ namespace {
 
 using Held = std::vector<std::optional<Location>>;
 
-/// A version that passes a budget frees at least this much more, so that the next ones need not.
+/// A version that passes the budget frees at least this many more, so that the next ones need not.
 constexpr std::size_t least_segment_headroom = 2;
-constexpr std::size_t run_headroom = 64;
 
 std::uint64_t room_for(const ChunkShape& shape) {
   return round_up(shape.length(), chunk_alignment);
@@ -75,7 +74,7 @@ struct Run {
 /// The chunks to store afresh, each in its turn, so that they become one run with their neighbours. `fresh`
 /// ones are about to be stored anyway.
 std::vector<bool> give_up_runs(std::span<const ChunkShape> shapes, const Placement& places,
-                               const std::vector<bool>& fresh) {
+                               const std::vector<bool>& fresh, std::size_t most_runs) {
   std::vector<Run> all;
   for (std::size_t i = 0; i < shapes.size(); ++i) {
     if (shapes[i].storage_size <= chunk_size || places[i].zero()) continue;
@@ -99,10 +98,11 @@ std::vector<bool> give_up_runs(std::span<const ChunkShape> shapes, const Placeme
     if (all[run].after) breaks.insert(break_after(run));
   }
   std::vector<bool> joined(shapes.size());
-  if (breaks.size() <= runs) return joined;
+  if (breaks.size() <= most_runs) return joined;
 
   std::vector<bool> grown(all.size());
-  while (breaks.size() > runs - run_headroom) {
+  // A little further than it must, so that the next versions need not.
+  while (breaks.size() > most_runs - most_runs / 64) {
     const std::size_t left = breaks.extract(breaks.begin()).value().second;
     const std::size_t right = *all[left].after;
     if (all[left].before) breaks.erase(break_after(*all[left].before));
@@ -150,7 +150,8 @@ Placement lay_out(std::span<const ChunkShape> shapes, std::span<const Digest> di
 
 }  // namespace
 
-Spread Spread::of(std::span<const ChunkShape> shapes, const Placement& places, std::uint64_t segment_size) {
+Spread Spread::of(std::span<const ChunkShape> shapes, const Placement& places,
+                  const Environment& environment) {
   std::unordered_set<Digest> used;
   std::size_t breaks = 0;
   std::uint64_t bytes = 0;
@@ -163,13 +164,13 @@ Spread Spread::of(std::span<const ChunkShape> shapes, const Placement& places, s
     if (std::exchange(storage_has_run, true) && places[i] != places[i - 1].next()) ++breaks;
     if (last == nullptr || *last != places[i].segment) used.insert(*(last = &places[i].segment));
   }
-  return {used.size(), breaks, budget::segments(bytes, segment_size)};
+  return {used.size(), breaks, budget::segments(bytes, environment.segment_size), environment.most_runs};
 }
 
 Placement place(std::span<const ChunkShape> shapes, std::span<const Digest> digests, Held held,
-                std::uint64_t segment_size, const Append& append,
+                const Environment& environment, const Append& append,
                 const std::function<bool(const Digest&)>& is_own) {
-  give_up_segments(shapes, held, segment_size, is_own);
+  give_up_segments(shapes, held, environment.segment_size, is_own);
   // A rehearsal in a segment that is never made shows the runs.
   std::vector<bool> fresh(shapes.size());
   Location end{Digest::random(), 1};
@@ -180,7 +181,8 @@ Placement place(std::span<const ChunkShape> shapes, std::span<const Digest> dige
                                         end.offset = start.offset + shapes[number].length();
                                         return start;
                                       });
-  return lay_out(shapes, digests, held, give_up_runs(shapes, rehearsed, fresh), append);
+  return lay_out(shapes, digests, held, give_up_runs(shapes, rehearsed, fresh, environment.most_runs),
+                 append);
 }
 
 }  // namespace mstore::budget

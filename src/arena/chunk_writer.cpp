@@ -139,18 +139,28 @@ Location ChunkWriter::place(Job& job) {
 }
 
 void ChunkWriter::adopt(const PlacedChunks& placed) {
+  for (std::size_t i = 0; i < placed.places.size(); ++i) {
+    const Location& place = placed.places[i];
+    const std::uint32_t length = placed.shapes[i].length();
+    if (place.zero() ? is_zero_chunk(placed.digests[i], length)
+                     : place.suits(placed.shapes[i]) &&
+                           sink_.old_segment(place.segment)->holds(place.offset, length)) {
+      continue;
+    }
+    throw ConflictError(cat("the chunk ", placed.digests[i].hex(),
+                            " is not where another process put it; nothing was saved"));
+  }
   placed_.shapes.insert(placed_.shapes.end(), placed.shapes.begin(), placed.shapes.end());
   placed_.digests.insert(placed_.digests.end(), placed.digests.begin(), placed.digests.end());
   placed_.places.insert(placed_.places.end(), placed.places.begin(), placed.places.end());
 }
 
 void ChunkWriter::fit_budgets(const std::function<Placement()>& earlier) {
-  const auto spread = budget::Spread::of(placed_.shapes, placed_.places, context_.segment_size());
+  const auto spread = budget::Spread::of(placed_.shapes, placed_.places, context_.environment());
   if (spread.within_budgets()) return;
-  if (earlier && spread.run_breaks > budget::runs) follow(earlier());
+  if (earlier && spread.run_breaks > spread.allowed_run_breaks) follow(earlier());
   placed_.places = budget::place(
-      placed_.shapes, placed_.digests, {placed_.places.begin(), placed_.places.end()},
-      context_.segment_size(),
+      placed_.shapes, placed_.digests, {placed_.places.begin(), placed_.places.end()}, context_.environment(),
       [&](std::size_t number, std::uint64_t alignment) { return store_again(number, alignment); },
       [&](const Digest& segment) { return sink_.is_own(segment); });
 }

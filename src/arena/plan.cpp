@@ -5,7 +5,7 @@
 namespace mstore {
 
 Plan Plan::make(const Catalog& catalog, const std::vector<std::optional<Location>>& held,
-                std::uint64_t segment_size) {
+                const Environment& environment) {
   const std::vector<ChunkShape> shapes = catalog.shapes();
   std::uint64_t missing = 0;
   for (std::size_t i = 0; i < shapes.size(); ++i) missing += held[i] ? 0 : shapes[i].length();
@@ -15,7 +15,7 @@ Plan Plan::make(const Catalog& catalog, const std::vector<std::optional<Location
   const auto append = [&](std::size_t number, std::uint64_t alignment) {
     const std::uint32_t length = shapes[number].length();
     missing -= held[number] ? 0 : length;
-    if (plan.segments.empty() || segment_is_full(filled, length + missing, segment_size)) {
+    if (plan.segments.empty() || segment_is_full(filled, length + missing, environment.segment_size)) {
       plan.segments.push_back({Digest::random()});
       filled = header_size;
     }
@@ -27,7 +27,7 @@ Plan Plan::make(const Catalog& catalog, const std::vector<std::optional<Location
     plan.new_bytes += length;
     return Location{segment.id, offset};
   };
-  plan.placement = budget::place(shapes, catalog.digests, held, segment_size, append);
+  plan.placement = budget::place(shapes, catalog.digests, held, environment, append);
   return plan;
 }
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "arena/segment.hpp"
+#include "os/context.hpp"
 
 namespace mstore {
 
@@ -20,7 +21,7 @@ struct Plan {
 
   /// `held` is where each chunk lies already, if it does. Some of those are stored again, for the budgets.
   static Plan make(const Catalog& catalog, const std::vector<std::optional<Location>>& held,
-                   std::uint64_t segment_size);
+                   const Environment& environment);
 
   Placement placement;
   std::vector<NewSegment> segments;

@@ -16,6 +16,8 @@ struct Environment {
   os::FileSystem* file_system = &os::FileSystem::real();
   /// A segment is closed once it holds about this much. At most 2 GiB, since its offsets have 32 bits.
   std::uint64_t segment_size = 1 << 30;
+  /// The budget of runs that are not the first of their storage, in one version.
+  std::size_t most_runs = 4096;
   /// 0 for as many as this process may use.
   unsigned threads = 0;
 };
@@ -42,6 +44,7 @@ class Context {
   /// For a call that this thread starts now.
   static Context begin();
 
+  const Environment& environment() const { return environment_; }
   os::FileSystem& file_system() const { return *environment_.file_system; }
   std::uint64_t segment_size() const { return environment_.segment_size; }
 

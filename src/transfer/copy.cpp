@@ -66,13 +66,15 @@ class Copier {
 
     std::optional<Digest> previous = destination.newest_id();
     const std::span<Request> requests = name.requests;
+    std::size_t past_older = requests.size();
+    while (past_older > 0 && !numbering.is_older(requests[past_older - 1].commit)) --past_older;
     for (std::size_t first = 0, end = 0; end < requests.size();) {
       Request& request = requests[end++];
       receive(name.history, request, std::exchange(previous, request.commit.id));
       // A commit rewrites the history, so a long one takes several versions at a time. Older versions wait
       // for each other, so that the newest is put back on top of them only once.
       const bool worth_a_commit = end - first > destination.size() / 64;
-      if (end < requests.size() && (!worth_a_commit || numbering.is_older(request.commit))) continue;
+      if (end < requests.size() && (!worth_a_commit || end < past_older)) continue;
       destination = commit(name.history, numbering, requests.subspan(first, end - first));
       first = end;
     }

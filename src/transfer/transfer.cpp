@@ -48,7 +48,7 @@ Transfer::Receipt Transfer::receive(const Catalog& catalog, ChunkSource& source,
     return {};
   }
 
-  const Plan plan = Plan::make(catalog, held, store.context().segment_size());
+  const Plan plan = Plan::make(catalog, held, store.context().environment());
   PlannedIngest ingest(store, plan,
                        [&](std::uint64_t done) { store.context().report({"saving", done, plan.new_bytes}); });
   Receipt receipt{.bytes_added = plan.new_bytes};

@@ -22,7 +22,7 @@ MIB = 1 << 20
 MODEL_BYTES = int(512 * MIB * float(os.environ.get("MSTORE_BENCH_SCALE", "1")))
 TENSORS = 32
 WORKERS = 4
-RUNS = 3
+RUNS = min(int(os.environ.get("MSTORE_BENCH_RUNS", "3")), 3)
 
 
 def start_cluster(home):

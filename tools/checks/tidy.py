@@ -1,4 +1,4 @@
-"""Runs clang-tidy over a unity build, which parses the standard headers once for each folder."""
+"""Runs clang-tidy over a unity build, which parses the standard headers once for each library."""
 
 import json
 import os

@@ -117,9 +117,9 @@ bool apply_moves(const StoreDirectory& store, const Census& census, const Moves&
     const Placement least = relocate(old, moves, true);
     const Placement most = relocate(old, moves, false);
     const std::vector<ChunkShape> shapes = manifest->catalog().shapes();
-    const auto needed = budget::Spread::of(shapes, least, store.context().segment_size());
-    const auto wanted = budget::Spread::of(shapes, most, store.context().segment_size());
-    const bool affordable = wanted.run_breaks <= std::max(needed.run_breaks, budget::runs) &&
+    const auto needed = budget::Spread::of(shapes, least, store.context().environment());
+    const auto wanted = budget::Spread::of(shapes, most, store.context().environment());
+    const bool affordable = wanted.run_breaks <= std::max(needed.run_breaks, needed.allowed_run_breaks) &&
                             wanted.segments <= std::max(needed.segments, needed.allowed_segments);
     const Placement& chosen = affordable ? most : least;
     if (chosen == old) continue;

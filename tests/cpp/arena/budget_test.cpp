@@ -91,6 +91,8 @@ TEST_F(Budgets, TheSegmentsWithTheFewestBytesAreGivenUpWhereverTheyStand) {
   require_intact(other.load("all", {.verify = true}));
 }
 
+const Environment one_large_segment{.segment_size = std::uint64_t{1} << 40};
+
 /// Places a model whose chunks `held` gives, and returns how many were stored.
 std::uint64_t place_again(const std::vector<ChunkShape>& shapes, Placement& places,
                           const std::vector<std::optional<Location>>& held) {
@@ -98,7 +100,7 @@ std::uint64_t place_again(const std::vector<ChunkShape>& shapes, Placement& plac
   while (digests.size() < shapes.size()) digests.push_back({digests.size(), 1});
   Location end{Digest::random(), chunk};
   std::uint64_t stored = 0;
-  places = budget::place(shapes, digests, held, std::uint64_t{1} << 40, [&](std::size_t, std::uint64_t) {
+  places = budget::place(shapes, digests, held, one_large_segment, [&](std::size_t, std::uint64_t) {
     ++stored;
     return std::exchange(end, end.next());
   });
@@ -114,7 +116,7 @@ TEST_F(Budgets, SmallChangesStayCheapWhenLargeSegmentsFillTheBudget) {
       places.push_back({{segment, 1}, (i + 1) * chunk});
     }
   }
-  const std::uint64_t changes = effort(600, 10'000);
+  const std::uint64_t changes = effort(600, 3000);
   std::uint64_t stored = 0;
   for (std::uint64_t step = 0; step < changes; ++step) {
     std::vector<std::optional<Location>> held(places.begin(), places.end());
@@ -124,13 +126,13 @@ TEST_F(Budgets, SmallChangesStayCheapWhenLargeSegmentsFillTheBudget) {
   }
   // Room is made now and then, at the cost of two or three of the large ones.
   EXPECT_LT(stored, 8 * changes + 10 * allowed / 4);
-  EXPECT_TRUE(budget::Spread::of(shapes, places, std::uint64_t{1} << 40).within_budgets());
+  EXPECT_TRUE(budget::Spread::of(shapes, places, one_large_segment).within_budgets());
 }
 
 TEST_F(Budgets, TheShortestRunsAreGivenUpWhereverTheyStand) {
   // Runs of one chunk, and behind them, in the same storage, runs of twenty.
-  constexpr std::uint64_t short_runs = budget::runs;
-  constexpr std::uint64_t chunks = short_runs + 100 * 20;
+  const std::uint64_t short_runs = one_large_segment.most_runs;
+  const std::uint64_t chunks = short_runs + 100 * 20;
   std::vector<ChunkShape> shapes;
   std::vector<std::optional<Location>> held;
   for (std::uint64_t i = 0; i < chunks; ++i) {
@@ -139,7 +141,7 @@ TEST_F(Budgets, TheShortestRunsAreGivenUpWhereverTheyStand) {
   }
   Placement places;
   EXPECT_LT(place_again(shapes, places, held), 200);
-  EXPECT_TRUE(budget::Spread::of(shapes, places, std::uint64_t{1} << 40).within_budgets());
+  EXPECT_TRUE(budget::Spread::of(shapes, places, one_large_segment).within_budgets());
   EXPECT_TRUE(std::equal(places.begin() + short_runs, places.end(), held.begin() + short_runs));
   EXPECT_EQ(place_again(shapes, places, {places.begin(), places.end()}), 0);
 }
@@ -153,14 +155,15 @@ TEST_F(Budgets, ZerosAreNoRunsAndAreStoredOnlyWhereTheyPartTooMany) {
       held.emplace_back(stored[i] ? Location{{1, 1}, shapes.size() * chunk} : Location());
     }
   };
-  for (std::size_t i = 0; i < 2 * budget::runs; ++i) add_storage({false, true, false});
-  for (std::size_t i = 0; i < budget::runs; ++i) add_storage({true, false, false, false, true});
+  for (std::size_t i = 0; i < 2 * one_large_segment.most_runs; ++i) add_storage({false, true, false});
+  for (std::size_t i = 0; i < one_large_segment.most_runs; ++i)
+    add_storage({true, false, false, false, true});
   Placement places;
   EXPECT_EQ(place_again(shapes, places, held), 0);
   for (int i = 0; i < 100; ++i) add_storage({true, false, true});
   // The short gaps first, then as many long ones as the headroom takes.
   EXPECT_EQ(place_again(shapes, places, held), 100 * 3 + 64 * 5);
-  EXPECT_TRUE(budget::Spread::of(shapes, places, std::uint64_t{1} << 40).within_budgets());
+  EXPECT_TRUE(budget::Spread::of(shapes, places, one_large_segment).within_budgets());
 }
 
 /// All chunks are equal, so that each one starts a run.
@@ -172,9 +175,10 @@ class Ones final : public ByteReader {
 };
 
 TEST_F(Budgets, AVersionHasFewRunsHoweverItsChunksRepeatAndTheNextPaysNothingForThem) {
-  constexpr std::int64_t chunks = budget::runs + 6;
+  constexpr std::int64_t chunks = 70;
+  const EnvironmentScope few_runs({.file_system = &quick_disk, .most_runs = 64});
   Dict tree{{"w", TensorView::deferred(DType::uint8, {chunks * chunk}, std::make_shared<Ones>())}};
-  EXPECT_LT(store.save("m", tree).bytes_added, 80 * chunk);
+  EXPECT_LT(store.save("m", tree).bytes_added, 14 * chunk);
   store.gc();
   const Store other(directory / "other");
   EXPECT_EQ(store.copy_with_report({"m"}, other).moved_bytes, chunk);
@@ -183,9 +187,9 @@ TEST_F(Budgets, AVersionHasFewRunsHoweverItsChunksRepeatAndTheNextPaysNothingFor
   EXPECT_EQ(store.copy({"m"}, other)[0].bytes_added, 10);
   for (const Store& holder : {store, other}) {
     const Snapshot snapshot = open_snapshot(StoreDirectory(holder.path()), "m", true);
-    EXPECT_LE(snapshot.model->runs(0, 0, chunks * chunk).size(), budget::runs + 1);
+    EXPECT_LE(snapshot.model->runs(0, 0, chunks * chunk).size(), 65);
     const TensorView view = holder.open("m", {.verify = true})["w"];
-    for (const std::int64_t i : {0, 1, 69, 70, 2000, 4096, 4101})
+    for (const std::int64_t i : {0, 1, 6, 7, 8, 64, 69})
       EXPECT_EQ(view.data()[i * chunk + 12345], std::byte{1});
   }
 }

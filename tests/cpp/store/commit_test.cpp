@@ -213,12 +213,13 @@ TEST_F(Ranks, TwoProcessesIngestForOneCommitWhileAGcWaits) {
   EXPECT_EQ(store.usage().stored_bytes, 2 * chunk + 77 + 3000);
 }
 
-TEST_F(Ranks, WhatIsIngestedAndNeverCommittedIsFreed) {
+TEST_F(Ranks, WhatIsIngestedAndNeverCommittedIsFreedAndCannotBeAdoptedAfterwards) {
   {
     const ChangeLock lock{StoreDirectory(store.path())};
     ASSERT_EQ(wait_for(start(model_of({1}), directory / "0")), 0);
   }
   EXPECT_EQ(store.gc().removed_segments, 1);
+  EXPECT_THROW(Ingest(StoreDirectory(store.path())).adopt(read_receipt(directory / "0")), ConflictError);
   EXPECT_EQ(litter_in(store), Names());
 }
 

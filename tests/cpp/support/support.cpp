@@ -7,6 +7,7 @@
 #include <csignal>
 #include <cstring>
 #include <fstream>
+#include <numeric>
 #include <set>
 
 #include "store/snapshot.hpp"
@@ -75,6 +76,12 @@ TensorView chunks_of(const std::vector<std::uint64_t>& seeds, std::int64_t tail)
   }
   fill_with_noise(0, at, tail);
   return tensor;
+}
+
+TensorView counting(std::int64_t length, float first) {
+  std::vector<float> values(static_cast<std::size_t>(length));
+  std::iota(values.begin(), values.end(), first);
+  return TensorView::of(std::move(values), {length});
 }
 
 bool same(const Value& a, const Value& b) {

@@ -56,6 +56,8 @@ Dict model_of(const std::vector<std::uint64_t>& seeds, std::int64_t size = 1000)
 void require_intact(const Value& tree);
 /// A tensor of these chunks, in which seed 0 stands for zeros.
 TensorView chunks_of(const std::vector<std::uint64_t>& seeds, std::int64_t tail = 0);
+/// Floats from `first` upwards.
+TensorView counting(std::int64_t length, float first = 1);
 bool same(const Value& a, const Value& b);
 
 /// For checks that run in a child process, or whose failure a test expects.

@@ -273,10 +273,12 @@ TEST_F(Copying, RandomSavesCopiesAndPrunesOnBothSidesMatchAPlainModel) {
         }
         PlainRun& there = plain[1 - side];
         const int newest = there.steps.empty() ? -1 : there.steps.rbegin()->second;
+        SCOPED_TRACE(cat("seed ", seed, ": ", numbers.size(), " of ", here.text(), " onto ", there.text()));
         const std::vector<Version> copies = stores[side].copy(refs, stores[1 - side]);
         there.receive(here, numbers);
         for (std::size_t i = 0; i < copies.size(); ++i)
-          ASSERT_EQ(there.steps.at(copies[i].number), here.steps.at(numbers[i]));
+          ASSERT_EQ(there.steps.at(copies[i].number), here.steps.at(numbers[i]))
+              << steps_in(stores[1 - side]) << " for " << there.text();
         // Whatever the rules above: a mirror's newest never goes back to an earlier step.
         if (seed % 2 == 0 && side == 0 && !there.steps.empty()) {
           ASSERT_GE(there.steps.rbegin()->second, newest) << seed << ", " << step;

@@ -4,9 +4,8 @@
 
 #include <cstdlib>
 #include <map>
-#include <numeric>
 
-#include "mstore/mstore.hpp"
+#include "support/support.hpp"
 #include "transfer/delivery.hpp"
 #include "transfer/shipment.hpp"
 
@@ -15,11 +14,7 @@ namespace {
 
 constexpr std::int64_t floats_in_chunk = 1 << 19;
 
-TensorView counting(std::int64_t length, float first = 1) {
-  std::vector<float> values(static_cast<std::size_t>(length));
-  std::iota(values.begin(), values.end(), first);
-  return TensorView::of(std::move(values), {length});
-}
+using test::counting;
 
 class Shipping : public testing::Test {
  protected:

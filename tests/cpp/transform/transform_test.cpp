@@ -1,17 +1,11 @@
 #include <gtest/gtest.h>
 
-#include <numeric>
-
-#include "mstore/mstore.hpp"
+#include "support/support.hpp"
 
 namespace mstore {
 namespace {
 
-TensorView counting(std::int64_t length, float first = 1) {
-  std::vector<float> values(static_cast<std::size_t>(length));
-  std::iota(values.begin(), values.end(), first);
-  return TensorView::of(std::move(values), {length});
-}
+using test::counting;
 
 TEST(Compact, LaysTensorsEndToEndAndKeepsTies) {
   const TensorView weight = counting(3);
