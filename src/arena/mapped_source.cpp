@@ -108,7 +108,11 @@ Buffer MappedSource::in_lane(const ChunkRecord& first, std::uint64_t size, std::
   // A window reaches ahead while all together span under four times what is used of them. So a model that is
   // read in order takes a few, and a small one in a large segment takes few addresses. The last term keeps
   // chunks that are strewn thinly from taking a window each.
-  const std::uint64_t allowance = std::max(4 * bytes_handed_out_, bytes_in_windows_) - bytes_in_windows_;
+  // A model of long storages is known to be large without looking at them, and gets its room at once.
+  const std::uint64_t full_chunks =
+      description().chunks - std::min(description().chunks, description().storages.size());
+  const std::uint64_t room = std::max(4 * bytes_handed_out_, 2 * full_chunks * chunk_size);
+  const std::uint64_t allowance = room - std::min(room, bytes_in_windows_);
   const std::uint64_t length = std::max({size, allowance, lane == 0 ? windows_.size() << 10 : 0});
   const std::uint64_t unit = length >= chunk_size ? chunk_size : mappable_alignment;
   const Segment& segment = model_->segments()[first.segment];
