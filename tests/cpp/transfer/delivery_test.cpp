@@ -2,6 +2,7 @@
 
 #include "transfer/delivery.hpp"
 
+#include <algorithm>
 #include <numeric>
 #include <set>
 

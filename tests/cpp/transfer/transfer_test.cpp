@@ -2,6 +2,7 @@
 
 #include "transfer/transfer.hpp"
 
+#include <algorithm>
 #include <atomic>
 #include <future>
 #include <numeric>
