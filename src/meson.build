@@ -1,5 +1,7 @@
 includes = [public_includes, include_directories('.')]
-libraries = [sqlite, zlib, dependency('threads')]
+# Hidden, so that the OpenSSL that libcurl brings keeps to its own.
+hashes = declare_dependency(dependencies: crypto, link_args: '-Wl,--exclude-libs,libcrypto.a')
+libraries = [sqlite, zlib, zstd, hashes, dependency('threads'), dependency('dl')]
 
 kernel_flags = {'baseline': []}
 if host_machine.cpu_family() == 'x86_64'
@@ -26,7 +28,12 @@ foreach folders : [
   ['base', 'os'],
   ['tensor', 'tree', 'model'],
   ['transform', 'graph'],
-  ['arena', 'store', 'transfer'],
+  ['arena', 'store'],
+  ['coding'],
+  ['net', 'remote/backends'],
+  ['remote'],
+  ['transfer'],
+  ['hub'],
   ['formats'],
   ['formats/mxnet'],
   ['formats/bigdl'],
@@ -37,6 +44,9 @@ foreach folders : [
     subdir(folder)
     joined += sources
   endforeach
+  if joined.length() == 0
+    continue
+  endif
   parts += static_library(
     folders[-1].underscorify(),
     joined,

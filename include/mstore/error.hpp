@@ -2,6 +2,7 @@
 
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 #include "mstore/export.hpp"
 
@@ -61,6 +62,22 @@ class MSTORE_API SystemError : public Error {
  private:
   int code_;
   std::string path_;
+};
+
+/// The network or a remote's service failed.
+class MSTORE_API RemoteError : public Error {
+ public:
+  explicit RemoteError(const std::string& message, int status = 0, std::string code = "")
+      : Error(message), status_(status), code_(std::move(code)) {}
+
+  /// HTTP's; 0 if no answer came.
+  int status() const { return status_; }
+  /// The service's own, such as "AccessDenied"; empty if it gave none.
+  const std::string& code() const { return code_; }
+
+ private:
+  int status_;
+  std::string code_;
 };
 
 }  // namespace mstore

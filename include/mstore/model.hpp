@@ -75,6 +75,9 @@ class MSTORE_API Model {
   /// Throws `NotFoundError`, or `ConflictError` if two paths give this name.
   TensorView get(std::string_view name) const;
   TensorView operator[](std::string_view name) const { return get(name); }
+  /// The part of a tensor from `begin` up to `end` in its first dimension. From a remote, it fetches only the
+  /// chunks that hold it.
+  TensorView rows(std::string_view name, std::int64_t begin, std::int64_t end) const;
   /// The tree as it was saved, or the part of it whose flat names match. Unselected items of a list
   /// become None, so that names do not shift. Throws `NotFoundError` if nothing matches.
   Value tree(const Globs& select = {}) const;

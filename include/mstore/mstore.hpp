@@ -2,6 +2,7 @@
 
 // The whole public API.
 
+#include "mstore/cache.hpp"
 #include "mstore/dtype.hpp"
 #include "mstore/error.hpp"
 #include "mstore/files.hpp"
@@ -11,9 +12,11 @@
 #include "mstore/monitor.hpp"
 #include "mstore/mxnet.hpp"
 #include "mstore/ops.hpp"
+#include "mstore/remote.hpp"
 #include "mstore/reports.hpp"
 #include "mstore/store.hpp"
 #include "mstore/tensor.hpp"
 #include "mstore/transform.hpp"
 #include "mstore/value.hpp"
 #include "mstore/version.hpp"
+#include "mstore/watch.hpp"

@@ -134,6 +134,14 @@ struct UsageReport {
   std::vector<NameUsage> names;
 };
 
+/// `stored_bytes` and `dead_bytes` count chunks as they are coded, and `disk_bytes` every object.
+struct RemoteUsageReport : UsageReport {
+  /// The distinct chunks of every version, as a store would hold them.
+  std::uint64_t raw_bytes = 0;
+  /// What those take in the remote, with the bases that they need.
+  std::uint64_t coded_bytes = 0;
+};
+
 struct GcReport {
   /// An estimate in a dry run.
   std::uint64_t freed_bytes = 0;
@@ -147,15 +155,22 @@ struct GcReport {
 
 /// What one call that moves versions did.
 struct TransferReport {
-  /// One for each ref, as the destination numbers it.
+  /// One for each ref, as the destination numbers it; with `all`, each name's versions, oldest first.
   std::vector<Version> versions;
-  /// The bytes of tensors and files that this call sent; and the part of those that went with each version.
+  /// The bytes of tensors and files that this call sent, as they were coded; and the part of those that
+  /// went with each version.
   std::uint64_t moved_bytes = 0;
   std::vector<std::uint64_t> moved_bytes_each;
   /// What the versions would take as files of their own.
   std::uint64_t logical_bytes = 0;
   /// The tags that this call set or moved in the destination, as `NAME:TAG`.
   std::vector<std::string> moved_tags;
+  /// Made of a remote, retries included.
+  std::uint64_t requests = 0;
+  /// What `moved_bytes` would have been with no coding.
+  std::uint64_t raw_bytes = 0;
+  /// For each version of a push, the ref of the model that it was coded against, or an empty string.
+  std::vector<std::string> bases;
 };
 
 /// What quantising cost one tensor.

@@ -2,21 +2,26 @@
 
 #include <chrono>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "mstore/model.hpp"
+#include "mstore/watch.hpp"
 
 namespace mstore {
 
-/// What must be the name's newest version for a commit to go ahead; otherwise it throws `ConflictError`.
+class Remote;
+
+/// What must be the name's newest version for a commit to go ahead, or hold a tag for that to move; otherwise
+/// the call throws `ConflictError`.
 struct Expect {
   /// Anything will do.
   Expect() = default;
   Expect(const Version& version) : number(version.number), id(version.id) {}
-  /// The name must have no version.
+  /// The name must have no version, or no such tag.
   static Expect absent() { return Version{}; }
 
   /// 0 for no version.
@@ -46,6 +51,41 @@ struct GcOptions {
   bool dry_run = false;
   /// How long to wait for other writers before throwing `ConflictError`.
   std::chrono::milliseconds wait{30000};
+};
+
+struct PromoteOptions {
+  /// How many former holders are remembered, as the tags `TAG~1` and so on.
+  std::size_t keep = 3;
+  Expect expect;
+};
+
+struct PruneOptions {
+  /// Spares the versions that are younger.
+  std::optional<std::chrono::milliseconds> older_than;
+  /// Only says what would go.
+  bool dry_run = false;
+};
+
+struct PushOptions {
+  /// Every version and tag of each name.
+  bool all = false;
+  /// The model in the remote to code deltas against. It is fetched if this store lacks it.
+  std::optional<Ref> base;
+  /// Without `base`: take the name's previous version, or else the nearest model that both sides hold.
+  bool find_base = true;
+  /// False sends every chunk raw.
+  bool compress = true;
+  /// For one ref: what must hold its tag in the remote, or, if it names no tag, be the newest there.
+  Expect expect;
+};
+
+struct PullOptions {
+  /// Every version and tag of each name.
+  bool all = false;
+  /// The name in this store, for refs of one name.
+  std::optional<std::string> name;
+  /// Hashes the chunks that the store has already, and fetches those that are damaged.
+  bool verify = false;
 };
 
 /// Saves a model one tensor at a time. Destroying it before `commit` leaves the store as it was.
@@ -93,7 +133,8 @@ class MSTORE_API Store {
   /// From a bare name onto itself, it expects that no other commit comes between.
   Version derive(const Ref& base, const std::optional<std::string>& name, const Changes& changes,
                  const CommitOptions& options = {}) const;
-  /// From a file, a shard index or a folder. `select` picks files of a folder.
+  /// From a file, a shard index, a folder, or `hf://ORG/MODEL[@REVISION]`. `select` picks files of the last
+  /// two.
   Version import_model(const std::filesystem::path& source, const std::string& name, const Globs& select = {},
                        const CommitOptions& options = {}) const;
 
@@ -111,14 +152,24 @@ class MSTORE_API Store {
   std::vector<Version> log(const std::string& name) const;
   /// Works for a removed version too, until the next gc.
   Dict metadata(const Version& version) const;
+  /// "sha256:HEX", over the model and every byte of it. It is the same in every store and remote, and
+  /// `NAME@sha256:HEX` names no other content.
+  std::string seal(const Ref& ref) const;
+  Watch watch(const Ref& ref, const WatchOptions& options = {}) const;
 
   /// A tag names one version of a name; tagging again moves it.
   Version tag(const Ref& ref, const std::string& tag) const;
+  Version tag(const Ref& ref, const std::string& tag, const Expect& expect) const;
+  /// Moves the tag, and its former holders to `TAG~1`, `TAG~2` and so on, in one commit.
+  Version promote(const Ref& ref, const std::string& tag, const PromoteOptions& options = {}) const;
+  /// Undoes the last `promote`, and returns the version that holds the tag again.
+  Version rollback(const std::string& name, const std::string& tag) const;
   void untag(const std::string& name, const std::string& tag) const;
   /// Returns what it removed. A bare name needs `all`. Only `gc` frees bytes.
   std::vector<Version> remove(const Ref& ref, bool all = false) const;
   /// Keeps the `keep` newest versions and every tagged one, and returns the others, newest first.
   std::vector<Version> prune(const std::string& name, std::size_t keep) const;
+  std::vector<Version> prune(const std::string& name, std::size_t keep, const PruneOptions& options) const;
   /// Frees what no version uses, and heals damaged chunks that have a sound copy. Readers are undisturbed.
   /// Throws `ConflictError` if this process has a `Writer` open on the store.
   GcReport gc(const GcOptions& options = {}) const;
@@ -128,6 +179,19 @@ class MSTORE_API Store {
   std::vector<Version> copy(const std::vector<Ref>& refs, const Store& destination) const;
   /// As `copy`, and also says what this call sent and which tags it moved.
   TransferReport copy_with_report(const std::vector<Ref>& refs, const Store& destination) const;
+
+  /// Sends versions, and only the chunks that the remote lacks. Of tags, it moves only one that a ref names.
+  /// Repeated after an interruption, it goes on from where it was.
+  TransferReport push(const Remote& remote, const std::vector<Ref>& refs,
+                      const PushOptions& options = {}) const;
+  /// As `push`, the other way. Versions keep the remote's numbers, and appear whole or not at all. Throws
+  /// `ConflictError` if another model holds a number here.
+  TransferReport pull(const Remote& remote, const std::vector<Ref>& refs,
+                      const PullOptions& options = {}) const;
+  /// Watches a remote's ref, and pulls each version before it gives it. `on_pull` hears what that moved.
+  Watch follow(const Remote& remote, const Ref& ref, const PullOptions& options = {},
+               const WatchOptions& watching = {},
+               std::function<void(const TransferReport&)> on_pull = nullptr) const;
 
   /// Hashes one version or the whole store, on all cores. Damage is reported, not thrown.
   VerifyReport verify(const std::optional<Ref>& ref = std::nullopt) const;

@@ -29,7 +29,8 @@ struct Version {
   std::string ref() const { return name + ":v" + std::to_string(number); }
 };
 
-/// `NAME` (the newest), `NAME:TAG`, `NAME:vN`, `NAME@ID-PREFIX`, or a `Version`, whose id must match too.
+/// `NAME` (the newest), `NAME:TAG`, `NAME:vN`, `NAME@ID-PREFIX`, `NAME@sha256:SEAL`, or a `Version`, whose id
+/// must match too.
 class Ref {
  public:
   Ref(std::string text) : text_(std::move(text)) {}

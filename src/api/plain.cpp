@@ -97,6 +97,13 @@ Value plain(const UsageReport& report) {
               {"names", plain(report.names)}};
 }
 
+Value plain(const RemoteUsageReport& report) {
+  Dict fields = plain(static_cast<const UsageReport&>(report)).as<Dict>();
+  fields.append("raw_bytes", report.raw_bytes);
+  fields.append("coded_bytes", report.coded_bytes);
+  return fields;
+}
+
 Value plain(const GcReport& report) {
   return Dict{{"freed_bytes", report.freed_bytes},
               {"dead_bytes", report.dead_bytes},
@@ -110,7 +117,10 @@ Value plain(const TransferReport& report) {
               {"moved_bytes", report.moved_bytes},
               {"moved_bytes_each", plain(report.moved_bytes_each)},
               {"logical_bytes", report.logical_bytes},
-              {"moved_tags", plain(report.moved_tags)}};
+              {"moved_tags", plain(report.moved_tags)},
+              {"requests", report.requests},
+              {"raw_bytes", report.raw_bytes},
+              {"bases", plain(report.bases)}};
 }
 
 Value plain(const QuantizedMatrix& matrix) {

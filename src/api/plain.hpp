@@ -21,6 +21,7 @@ Value plain(const ChangeSize& size);
 Value plain(const DiffReport& report);
 Value plain(const NameUsage& usage);
 Value plain(const UsageReport& report);
+Value plain(const RemoteUsageReport& report);
 Value plain(const GcReport& report);
 Value plain(const TransferReport& report);
 Value plain(const QuantizedMatrix& matrix);

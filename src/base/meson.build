@@ -6,6 +6,7 @@ sources = files(
   'globs.cpp',
   'parallel.cpp',
   'report.cpp',
+  'sha256.cpp',
   'text.cpp',
   'threads.cpp',
 )

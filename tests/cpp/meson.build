@@ -1,3 +1,18 @@
+# Libraries, so that a unity build compiles these folders apart.
+suites = []
+foreach folder : ['coding', 'net', 'remote', 'cache']
+  subdir(folder)
+  if sources.length() == 0
+    continue
+  endif
+  suites += static_library(
+    folder + '_tests',
+    sources,
+    dependencies: [core_dep, gtest],
+    override_options: ['optimization=0'],
+  )
+endforeach
+
 mstore_tests = executable(
   'mstore_tests',
   files(
@@ -26,6 +41,7 @@ mstore_tests = executable(
     'transform/transform_test.cpp',
     'tree/edit_test.cpp',
   ),
+  link_whole: suites,
   dependencies: [core_dep, gtest],
   # Optimising GoogleTest's macros takes longer than running them.
   override_options: ['optimization=0'],

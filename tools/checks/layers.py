@@ -16,9 +16,13 @@ MAY_USE = {
     "graph": MODEL,
     "arena": MODEL | {"os"},
     "store": MODEL | {"os", "arena"},
-    "transfer": MODEL | {"os", "arena", "store"},
+    "coding": {"base"},
+    "net": {"base", "os"},
+    "remote": MODEL | {"os", "arena", "store", "coding", "net"},
+    "transfer": MODEL | {"os", "arena", "store", "coding", "net", "remote"},
+    "hub": MODEL | {"os", "net", "formats"},
     "formats": MODEL | {"os", "graph", "transform"},
-    "api": MODEL | {"os", "graph", "transform", "arena", "store", "transfer", "formats"},
+    "api": MODEL | {"os", "graph", "transform", "arena", "store", "net", "remote", "transfer", "formats", "hub"},
 }
 
 

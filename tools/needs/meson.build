@@ -4,6 +4,7 @@ found = {'g++': add_languages('cpp', native: false, required: false)}
 headers = {
   'libboost-dev': 'boost/interprocess/mapped_region.hpp',
   'libcli11-dev': 'CLI/CLI.hpp',
+  'libcurl4-openssl-dev': 'curl/curl.h',
   'libflatbuffers-dev': 'flatbuffers/flatbuffers.h',
   'libprotozero-dev': 'protozero/pbf_reader.hpp',
   'libxxhash-dev': 'xxhash.h',
@@ -16,7 +17,12 @@ endforeach
 flatc = find_program('flatc', required: false)
 sqlite = dependency('sqlite3', method: 'pkg-config', required: false)
 zlib = dependency('zlib', method: 'pkg-config', required: false)
+zstd = dependency('libzstd', method: 'pkg-config', required: false)
+# Only for its hashes, which are a few kilobytes of it.
+crypto = dependency('libcrypto', method: 'pkg-config', static: true, required: false)
 found += {
+  'libssl-dev': crypto.found(),
+  'libzstd-dev': zstd.found(),
   'flatbuffers-compiler': flatc.found(),
   'libsqlite3-dev': sqlite.found(),
   'zlib1g-dev': zlib.found(),

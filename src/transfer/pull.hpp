@@ -1,0 +1,21 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "model/catalog.hpp"
+#include "mstore/store.hpp"
+#include "remote/client.hpp"
+#include "store/directory.hpp"
+
+namespace mstore {
+
+/// Told of each model that is about to be fetched, before the store is locked or changed. It may throw.
+using BeforeFetching = std::function<void(const Catalog& catalog)>;
+
+/// `Store::pull`. `store` has the context of `call`.
+TransferReport pull_versions(const net::Call& call, remote::Client& remote, const std::vector<Ref>& refs,
+                             const StoreDirectory& store, const PullOptions& options,
+                             const BeforeFetching& before_fetching = nullptr);
+
+}  // namespace mstore
