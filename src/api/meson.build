@@ -1,6 +1,7 @@
 sources = files(
   'derive.cpp',
   'files.cpp',
+  'import.cpp',
   'mxnet.cpp',
   'plain.cpp',
   'quantize.cpp',

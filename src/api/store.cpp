@@ -76,16 +76,6 @@ Version Store::save(const std::string& name, const Value& tree, const Attachment
   return transaction.commit(builder.description());
 }
 
-Version Store::import_model(const std::filesystem::path& source, const std::string& name, const Globs& select,
-                            const CommitOptions& options) const {
-  check_commit(name, options);
-  const Model model = open_to_copy(source, select);
-  ChangeLock lock{StoreDirectory(path_)};
-  Transaction transaction(lock, name, options);
-  transaction.ingest().write(storages_of(*ModelAccess::source(model)));
-  return transaction.commit(ModelAccess::source(model)->description());
-}
-
 std::vector<Version> Store::copy(const std::vector<Ref>& refs, const Store& destination) const {
   return copy_with_report(refs, destination).versions;
 }
