@@ -1,3 +1,7 @@
 sources = files(
   'call.cpp',
+  'curl.cpp',
+  'http.cpp',
+  'retry.cpp',
+  'url.cpp',
 )
