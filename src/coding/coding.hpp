@@ -41,8 +41,9 @@ inline constexpr std::size_t sample_size = 1024;
 /// Samples that are further apart are of tensors that have nothing to do with each other.
 inline constexpr double related_distance = 0.6;
 
-/// From 0 for equal samples to 1: about the share of their bits that a delta would have to hold. They are
-/// equally long, and from the same place in two chunks.
+/// From 0 to 1. Up to `related_distance`, it is in proportion to the bits that a delta would have to hold,
+/// and 0 for equal samples. Zeros and a constant show no kinship, so samples of nothing else are at 1 even if
+/// they are equal. The samples are equally long, and from the same place in two chunks.
 double distance(DType dtype, std::span<const std::byte> a, std::span<const std::byte> b);
 
 }  // namespace mstore::coding

@@ -1,0 +1,40 @@
+#include "coding/sample.hpp"
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+
+namespace mstore::coding {
+
+Sample::Sample(const std::byte* elements, std::size_t count, unsigned width)
+    : count_(std::clamp<std::size_t>(count / 16 / stretch * stretch, most / 4, most)) {
+  if (count <= count_) {
+    count_ = count;
+    std::copy_n(elements, count * width, bytes_);
+    return;
+  }
+  const std::size_t stretches = count_ / stretch;
+  const std::size_t stride = count / stretches;
+  // Even steps could keep to one column of a matrix.
+  std::uint32_t jitter = 0;
+  for (std::size_t i = 0; i < stretches; ++i) {
+    jitter = jitter * 1664525 + 1013904223;
+    const std::size_t first = i * stride + (std::uint64_t{jitter} * (stride - stretch + 1) >> 32);
+    for (unsigned word = 0; word < width; ++word) {
+      std::memcpy(bytes_ + (i * width + word) * stretch, elements + first * width + word * stretch, stretch);
+    }
+  }
+}
+
+bool looks_random(std::span<const std::byte> sample) {
+  std::uint16_t seen[256] = {};
+  std::size_t equal_pairs = 0;
+  const std::byte* bytes = sample.data();
+  const std::size_t size = sample.size();
+  for (std::size_t i = 0; i < size; ++i) equal_pairs += seen[static_cast<std::uint8_t>(bytes[i])]++;
+  // Of random bytes, a pair in 256 is equal. A tenth more would save about 1%, and 68 / size more is three
+  // standard deviations.
+  return size < 2 || 5120 * equal_pairs <= (size - 1) * (11 * size + 680);
+}
+
+}  // namespace mstore::coding
