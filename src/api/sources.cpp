@@ -9,6 +9,7 @@
 #include "formats/mxnet/checkpoint.hpp"
 #include "formats/registry.hpp"
 #include "formats/zip/crc.hpp"
+#include "tree/edit.hpp"
 
 namespace mstore {
 namespace {
@@ -22,7 +23,8 @@ bool starts_with_magic(const os::File& file, std::string_view expected) {
 
 enum class Crcs : std::uint8_t { on_request, now };
 
-Model open_any(const std::filesystem::path& path, Mode mode, const Globs& select, Crcs crcs) {
+Model open_any(const std::filesystem::path& path, Mode mode, const Globs& select, Crcs crcs,
+               const Dict& metadata = {}) {
   const std::string origin = os::absolute(path);
   // A malformed setting must fail here, where nothing can take it for damage.
   threads_asked_for();
@@ -44,6 +46,7 @@ Model open_any(const std::filesystem::path& path, Mode mode, const Globs& select
     contents = read_foreign(inputs.add(std::move(file)), inputs);
     mxnet::attach_symbol(origin, contents);
   }
+  set_members(contents.attachments.metadata, metadata);
   if (crcs == Crcs::now) {
     const auto damage = zip::find_damage(inputs.members());
     if (!damage.empty()) throw CorruptError(damage.begin()->second);
@@ -57,8 +60,8 @@ Model open_path(const std::filesystem::path& path, Mode mode) {
   return open_any(path, mode, {}, Crcs::on_request);
 }
 
-Model open_to_copy(const std::filesystem::path& path, const Globs& select) {
-  return open_any(path, Mode::readonly, select, Crcs::now);
+Model open_to_copy(const std::filesystem::path& path, const Globs& select, const Dict& metadata) {
+  return open_any(path, Mode::readonly, select, Crcs::now, metadata);
 }
 
 bool has_checksums(const Model& model) {

@@ -12,8 +12,8 @@ namespace mstore {
 Model open_path(const std::filesystem::path& path, Mode mode);
 
 /// As `open_path`, for an import or a conversion. It checks a zip's CRCs, since the copy would hide damage.
-/// `select` picks files of a folder.
-Model open_to_copy(const std::filesystem::path& path, const Globs& select);
+/// `select` picks files of a folder, and `metadata` is added to that of a foreign model.
+Model open_to_copy(const std::filesystem::path& path, const Globs& select, const Dict& metadata = {});
 
 /// Whether `Model::verify` would notice a changed value.
 bool has_checksums(const Model& model);

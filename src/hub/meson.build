@@ -1,1 +1,10 @@
-sources = files()
+sources = files(
+  'address.cpp',
+  'choice.cpp',
+  'download.cpp',
+  'hub.cpp',
+  'listing.cpp',
+  'local_cache.cpp',
+  'service.cpp',
+  'settings.cpp',
+)

@@ -9,6 +9,7 @@ sources = files(
   'mapping.cpp',
   'populate.cpp',
   'scattered_writer.cpp',
+  'small_file.cpp',
   'staged_file.cpp',
   'url.cpp',
 )

@@ -30,9 +30,7 @@ bool is_or_was_a_model(const std::string& path) {
   return format_of(input.bytes()) != nullptr || failed_download(input.bytes());
 }
 
-}  // namespace
-
-FileRole role_of(const std::string& path) {
+FileRole guess_role(const std::string& path, bool may_look_inside) {
   using Kind = FileRole::Kind;
   const std::string_view name = std::string_view(path).substr(path.rfind('/') + 1);
   const std::string_view file = without_index_suffix(name);
@@ -45,14 +43,24 @@ FileRole role_of(const std::string& path) {
   for (std::size_t i = 0; i < formats().size(); ++i) {
     if (!ends_with_any(file, formats()[i].extensions)) continue;
     if (file != name) return {Kind::weights, 2 * i};
-    const bool sure =
-        !ends_with_any(name, {".npy", ".npz"}) && (!ends_with_any(name, {".bin", ".pt", ".pth", ".ckpt"}) ||
-                                                   (is_named_as_weights(name) && is_or_was_a_model(path)));
+    const bool sure = !ends_with_any(name, {".npy", ".npz"}) &&
+                      (!ends_with_any(name, {".bin", ".pt", ".pth", ".ckpt"}) ||
+                       (is_named_as_weights(name) && (!may_look_inside || is_or_was_a_model(path))));
     return {sure ? Kind::weights : Kind::possible_weights, 2 * i + 1};
   }
   const bool unreadable = ends_with_any(
       file, {".onnx_data", ".onnx.data", ".h5", ".msgpack", ".ot", ".tflite", ".mlmodel", ".mstore"});
   return {unreadable ? Kind::unreadable : Kind::other};
+}
+
+}  // namespace
+
+FileRole role_of(const std::string& path) {
+  return guess_role(path, true);
+}
+
+FileRole role_by_name(const std::string& path) {
+  return guess_role(path, false);
 }
 
 std::string_view weights_stem(std::string_view name) {

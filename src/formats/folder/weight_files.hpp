@@ -27,6 +27,8 @@ struct FileRole {
 
 /// Looks inside a file only if its extension is also used for other things.
 FileRole role_of(const std::string& path);
+/// For a file that is not here. One that is named as weights is taken to be.
+FileRole role_by_name(const std::string& path);
 
 /// "model" for "model.safetensors" and for "model.safetensors.index.json".
 std::string_view weights_stem(std::string_view name);
