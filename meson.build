@@ -35,6 +35,6 @@ if get_option('python') or with_perl
   subdir('bindings')
 endif
 if get_option('tests')
-  alias_target('products', products)
   subdir('tests')
+  alias_target('products', products, backend_driver)
 endif

@@ -68,8 +68,26 @@ install_mxnet() {
   cp "$root"/tools/needs/numpy1_names.py "${site[0]}" && echo "import numpy1_names" >"${site[0]}/numpy1_names.pth"
 }
 
+# Takes PROGRAM=PACKAGE pairs of conda-forge, since Debian has no S3 server.
+install_servers() {
+  local pair conda missing=() verb=create prefix=$root/build/servers
+  for pair; do [[ -x $prefix/bin/${pair%%=*} ]] || missing+=("${pair#*=}"); done
+  ((${#missing[@]} > 0)) || return 0
+  if ! conda=$(command -v micromamba || command -v mamba || command -v conda); then
+    echo "the tests of buckets need ${missing[*]} from conda-forge; install micromamba to run them" >&2
+    [[ ${CI:-} != true ]]
+    return
+  fi
+  [[ -d $prefix/conda-meta ]] && verb=install
+  quietly "$conda" "$verb" -y -p "$prefix" --override-channels -c conda-forge "${missing[@]}"
+}
+
+install_long_servers() {
+  install_servers weed=seaweedfs garage=garage
+}
+
 install_test_packages() {
-  install_python "$venv" "$root"/tools/needs/check*.pip && install_mxnet
+  install_python "$venv" "$root"/tools/needs/check*.pip && install_mxnet && install_servers minio=minio-server
 }
 
 # Takes a build's name, then Meson's options.

@@ -156,6 +156,20 @@ std::string unescape(std::string_view text) {
   return out;
 }
 
+std::string base64(std::string_view bytes) {
+  constexpr std::string_view alphabet = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
+  std::string out;
+  for (std::size_t i = 0; i < bytes.size(); i += 3) {
+    const std::string_view three = bytes.substr(i, 3);
+    std::uint32_t bits = 0;
+    for (std::size_t k = 0; k < three.size(); ++k)
+      bits |= std::uint32_t{static_cast<std::uint8_t>(three[k])} << (16 - 8 * k);
+    for (std::size_t k = 0; k < 4; ++k)
+      out += k <= three.size() ? alphabet[(bits >> (18 - 6 * k)) & 63] : '=';
+  }
+  return out;
+}
+
 std::string lower_case(std::string_view text) {
   std::string out(text);
   for (char& c : out) {

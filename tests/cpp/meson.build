@@ -32,6 +32,7 @@ mstore_tests = executable(
     'store/random_test.cpp',
     'store/store_test.cpp',
     'store/waiting_test.cpp',
+    'support/minio.cpp',
     'support/simulated_disk.cpp',
     'support/support.cpp',
     'transfer/copy_test.cpp',
@@ -44,6 +45,13 @@ mstore_tests = executable(
   link_whole: suites,
   dependencies: [core_dep, gtest],
   # Optimising GoogleTest's macros takes longer than running them.
+  override_options: ['optimization=0'],
+)
+# The Python tests of back ends call them through this.
+backend_driver = executable(
+  'backend_driver',
+  'support/backend_driver.cpp',
+  dependencies: core_dep,
   override_options: ['optimization=0'],
 )
 test('core', mstore_tests, timeout: 1800)

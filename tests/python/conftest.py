@@ -1,9 +1,12 @@
+import contextlib
 import json
 import os
 import subprocess
 from pathlib import Path
 
+import backends
 import pytest
+import servers
 
 import mstore
 
@@ -27,6 +30,53 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def _default_store(tmp_path, monkeypatch):
     monkeypatch.setenv("MSTORE_DIR", str(tmp_path / "store"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_cloud():
+    """Keeps every test from the user's keys and from real services: a bucket's server refuses to connect."""
+    with pytest.MonkeyPatch.context() as patch, servers.closed_port() as url:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            patch.delenv(name)
+        for name, value in servers.isolation(url).items():
+            patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(scope="session")
+def minio():
+    with servers.MinIO() as server:
+        yield server
+
+
+@pytest.fixture
+def s3(minio, monkeypatch):
+    """A fresh s3:// location, with the environment set for it."""
+    for name, value in minio.environment().items():
+        monkeypatch.setenv(name, value)
+    return minio.fresh_location()
+
+
+@pytest.fixture
+def proxy(s3, minio, monkeypatch):
+    """A `servers.FaultProxy` through which the `s3` fixture's location is reached."""
+    with servers.FaultProxy(minio.url) as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+        yield server
+
+
+@pytest.fixture
+def served_folder(tmp_path):
+    """A `servers.ServedFolder`: push to its `path`, and read from its `url`."""
+    with servers.ServedFolder(tmp_path / "served") as server:
+        yield server
+
+
+@pytest.fixture
+def open_backend(build_dir, tmp_path):
+    with contextlib.ExitStack() as stack:
+        driver = build_dir / "tests/cpp/backend_driver"
+        yield lambda location: stack.enter_context(contextlib.closing(backends.Backend(driver, location, tmp_path)))
 
 
 @pytest.fixture

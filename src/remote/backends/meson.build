@@ -1,1 +1,17 @@
-sources = files()
+sources = files(
+  'folder.cpp',
+  'http.cpp',
+  'open.cpp',
+  's3/bucket.cpp',
+  's3/credential_chain.cpp',
+  's3/endpoints.cpp',
+  's3/fault.cpp',
+  's3/key_keeper.cpp',
+  's3/listing.cpp',
+  's3/program.cpp',
+  's3/service.cpp',
+  's3/settings.cpp',
+  's3/signer.cpp',
+  's3/xml.cpp',
+  'web.cpp',
+)
