@@ -9,6 +9,8 @@ namespace mstore::coding {
 
 /// All that the codings know of a dtype.
 struct Element {
+  static constexpr unsigned most_exponent_bits = 11;
+
   /// In bytes: 1, 2, 4 or 8.
   unsigned width = 1;
   /// Those below the sign, or 0 for an integer.
@@ -16,14 +18,14 @@ struct Element {
 
   constexpr bool is_float() const { return exponent_bits != 0; }
   constexpr unsigned bits() const { return 8 * width; }
-  constexpr unsigned exponent_shift() const { return bits() - 1 - exponent_bits; }
   constexpr unsigned exponent_mask() const { return (1U << exponent_bits) - 1; }
   constexpr std::uint8_t stored() const { return static_cast<std::uint8_t>(exponent_bits << 4 | width); }
 
   static constexpr std::optional<Element> from_stored(std::uint8_t byte) {
     const Element element{byte & 15U, static_cast<unsigned>(byte >> 4)};
     const bool known = element.width == 1 || element.width == 2 || element.width == 4 || element.width == 8;
-    return known && element.exponent_bits < element.bits() ? std::optional(element) : std::nullopt;
+    const bool fits = element.exponent_bits < element.bits() && element.exponent_bits <= most_exponent_bits;
+    return known && fits ? std::optional(element) : std::nullopt;
   }
 
   static constexpr Element of(DType dtype) {

@@ -26,7 +26,7 @@ class Encoder {
       : job_(job),
         chunk_(chunk),
         sample_(chunk.data(), job.count, job.element.width),
-        search_(job.element.is_float() || dtype == DType::int8 ? Search::runs : Search::repeats) {
+        search_(job.element.is_float() || dtype == DType::int8 ? Search::nothing : Search::repeats) {
     plan_alone();
   }
 
@@ -55,7 +55,7 @@ class Encoder {
     const ResidualTotals own = totals(sample_.data(), of_base.data(), count);
     if (4 * own.zeros >= 3 * count) {
       StreamWriter writer = begin(Coding::sparse, out);
-      if (write_sparse(job_, chunk_.data(), base, job_.count / 8, Search::runs, writer))
+      if (write_sparse(job_, chunk_.data(), base, job_.count / 8, Search::nothing, writer))
         return size_of(writer);
     } else if (count > 2 * Sample::stretch) {
       // A base that is hardly nearer than its own elements from elsewhere is a stranger.
@@ -76,7 +76,7 @@ class Encoder {
     std::byte planes[Sample::most * 8];
     job_.kernels.split_elements(sample_.data(), count, planes);
     for (unsigned k = 0; k < width; ++k)
-      raw_planes_ |= unsigned{looks_random({planes + k * count, count})} << k;
+      raw_planes_ |= unsigned{texture_of({planes + k * count, count}) == Texture::random} << k;
     if (width == 1) {
       alone_ = Coding::plain;
       if (raw_planes_ != 0) return;

@@ -12,7 +12,7 @@ namespace {
 constexpr std::size_t smallest_group = 1024;
 
 Grouping grouping_of(Element element, std::size_t lowest, std::size_t groups) {
-  return {element.exponent_shift(), element.exponent_mask(), static_cast<unsigned>(lowest),
+  return {static_cast<std::uint16_t>(2U << element.exponent_bits), static_cast<unsigned>(lowest),
           static_cast<unsigned>(groups)};
 }
 
@@ -20,7 +20,7 @@ Grouping grouping_of(Element element, std::size_t lowest, std::size_t groups) {
 Grouping choose_grouping(const Job& job, const Sample& of_base) {
   const Element element = job.element;
   if (!element.is_float() || job.count < 2 * smallest_group) return grouping_of(element, 0, 1);
-  std::uint16_t seen[1 << 11] = {};
+  std::uint16_t seen[1 << Element::most_exponent_bits] = {};
   for (std::size_t i = 0; i < of_base.count(); ++i) {
     const auto* end = reinterpret_cast<const std::uint8_t*>(of_base.data()) + (i + 1) * element.width;
     const unsigned top = end[-1] * 256U + (element.width > 1 ? end[-2] : 0U);
@@ -64,7 +64,7 @@ void write_grouped(const Job& job, const std::byte* elements, const std::byte* b
   writer.number(grouping.groups);
   for (unsigned group = 0; group < grouping.groups; ++group) {
     writer.number(sizes[group]);
-    writer.array(sorted, sizes[group], width, job.kernels.split, Search::runs);
+    writer.array(sorted, sizes[group], width, job.kernels.split, Search::nothing);
     sorted += std::size_t{sizes[group]} * width;
   }
 }

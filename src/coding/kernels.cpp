@@ -26,6 +26,11 @@ void store(Out to, size_t index, T value) {
   __builtin_memcpy(to + index * sizeof(T), &value, sizeof(T));
 }
 
+/// May point past the end.
+void prefetch(In start, size_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(start) + offset));
+}
+
 /// A bit for each of 64 bytes that are 0 or 255.
 std::uint64_t bits_of(const std::uint8_t* flags) {
   std::uint64_t bits = 0;
@@ -142,17 +147,18 @@ struct Loops {
 
   static void find_groups(In __restrict base, size_t count, const Grouping& grouping,
                           std::uint8_t* __restrict groups) {
-    // An exponent lies within the top 16 bits. Clamping it where it is keeps the lanes narrow.
-    constexpr unsigned dropped = width > 2 ? 8 * width - 16 : 0;
-    const unsigned shift = (grouping.exponent_shift - dropped) & 15;
-    const auto mask = static_cast<std::uint16_t>(grouping.exponent_mask << shift);
-    const auto lowest = static_cast<std::uint16_t>(grouping.lowest << shift);
-    const auto highest = static_cast<std::uint16_t>((grouping.lowest + grouping.groups - 1) << shift);
+    // In 16-bit lanes, where a multiplication stands in for a shift that the compiler would widen.
+    const std::uint16_t scale = grouping.exponent_scale;
+    const auto lowest = static_cast<std::uint16_t>(grouping.lowest);
+    const auto highest = static_cast<std::uint16_t>(grouping.lowest + grouping.groups - 1);
     for (size_t i = 0; i < count; ++i) {
-      auto exponent = static_cast<std::uint16_t>(load<T>(base, i) >> dropped & mask);
+      const T value = load<T>(base, i);
+      const auto top = static_cast<std::uint16_t>(
+          (width == 1 ? value << 8 : value >> (width > 2 ? 8 * width - 16 : 0)) & 0x7FFF);
+      auto exponent = static_cast<std::uint16_t>(std::uint32_t{top} * scale >> 16);
       exponent = exponent < lowest ? lowest : exponent;
       exponent = exponent > highest ? highest : exponent;
-      groups[i] = static_cast<std::uint8_t>(static_cast<std::uint16_t>(exponent - lowest) >> shift);
+      groups[i] = static_cast<std::uint8_t>(exponent - lowest);
     }
   }
 
@@ -175,6 +181,21 @@ struct Loops {
     }
   }
 
+  /// The one loop that cannot be vectorised. Memory would be idle during it, so it fetches the next tile.
+  template <typename Move>
+  static void for_each_place(const std::uint8_t* groups, size_t count, std::uint32_t* next, In elements,
+                             In base, Move move) {
+    constexpr size_t line = 64 / width;
+    size_t i = 0;
+    for (; i + line <= count; i += line) {
+      prefetch(elements, (i + tile_size) * width);
+      prefetch(base, (i + tile_size) * width);
+#pragma GCC unroll 16
+      for (size_t k = 0; k < line; ++k) move(i + k, next[groups[i + k]]++);
+    }
+    for (; i < count; ++i) move(i, next[groups[i]]++);
+  }
+
   static void sort(In elements, In base, size_t count, const Grouping& grouping, std::uint32_t* next,
                    Out sorted) {
     alignas(32) T tile[tile_size];
@@ -186,8 +207,8 @@ struct Loops {
     }
     alignas(32) std::uint8_t groups[tile_size];
     find_groups(base, count, grouping, groups);
-#pragma GCC unroll 4
-    for (size_t i = 0; i < count; ++i) store(sorted, next[groups[i]]++, tile[i]);
+    for_each_place(groups, count, next, elements, base,
+                   [&](size_t i, size_t place) { store(sorted, place, tile[i]); });
   }
 
   static void unsort(In sorted, In base, size_t count, const Grouping& grouping, std::uint32_t* next,
@@ -199,8 +220,8 @@ struct Loops {
     } else {
       alignas(32) std::uint8_t groups[tile_size];
       find_groups(base, count, grouping, groups);
-#pragma GCC unroll 4
-      for (size_t i = 0; i < count; ++i) tile[i] = load<T>(sorted, next[groups[i]]++);
+      for_each_place(groups, count, next, elements, base,
+                     [&](size_t i, size_t place) { tile[i] = load<T>(sorted, place); });
     }
     for (size_t i = 0; i < count; ++i) store(elements, i, restored(tile[i], load<T>(base, i)));
   }

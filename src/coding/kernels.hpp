@@ -18,8 +18,8 @@ inline constexpr unsigned long_gap = 255;
 
 /// An element's group is the exponent of its base less `lowest`, kept within 0 to `groups - 1`.
 struct Grouping {
-  unsigned exponent_shift = 0;
-  unsigned exponent_mask = 0;
+  /// Twice the number of exponents.
+  std::uint16_t exponent_scale = 2;
   unsigned lowest = 0;
   unsigned groups = 1;
 };

@@ -26,15 +26,27 @@ Sample::Sample(const std::byte* elements, std::size_t count, unsigned width)
   }
 }
 
-bool looks_random(std::span<const std::byte> sample) {
-  std::uint16_t seen[256] = {};
-  std::size_t equal_pairs = 0;
+Texture texture_of(std::span<const std::byte> sample) {
   const std::byte* bytes = sample.data();
   const std::size_t size = sample.size();
+  std::uint16_t seen[256] = {};
+  std::size_t equal_pairs = 0;
   for (std::size_t i = 0; i < size; ++i) equal_pairs += seen[static_cast<std::uint8_t>(bytes[i])]++;
   // Of random bytes, a pair in 256 is equal. A tenth more would save about 1%, and 68 / size more is three
   // standard deviations.
-  return size < 2 || 5120 * equal_pairs <= (size - 1) * (11 * size + 680);
+  if (size < 2 || 5120 * equal_pairs <= (size - 1) * (11 * size + 680)) return Texture::random;
+
+  const std::size_t stretches = size / Sample::stretch;
+  std::size_t level = 0;
+  for (const std::byte* at = bytes; at != bytes + stretches * Sample::stretch; at += Sample::stretch) {
+    level += std::memcmp(at, at + 1, Sample::stretch - 1) == 0;
+  }
+  // Short runs that come by chance pay only where there is little else.
+  const std::size_t commonest = *std::max_element(seen, seen + 256);
+  std::uint64_t by_chance = stretches << 16;
+  for (std::size_t i = 0; i < Sample::stretch; ++i) by_chance = by_chance * commonest / size;
+  const bool pays = 2 * level > stretches || level > (by_chance >> 15) + stretches / 32;
+  return pays ? Texture::runs : Texture::uneven;
 }
 
 }  // namespace mstore::coding

@@ -21,7 +21,15 @@ class Sample {
   std::byte bytes_[most * 8];
 };
 
-/// Whether the bytes that this is a sample of are too evenly spread for Huffman coding to pay.
-bool looks_random(std::span<const std::byte> sample);
+enum class Texture {
+  /// Too evenly spread for Huffman coding to pay.
+  random,
+  uneven,
+  /// With enough runs of one value that they are worth a search.
+  runs,
+};
+
+/// Of the bytes that this is a sample of.
+Texture texture_of(std::span<const std::byte> sample);
 
 }  // namespace mstore::coding

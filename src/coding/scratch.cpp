@@ -47,11 +47,16 @@ ZSTD_CCtx* Scratch::compressor(Search search) {
   if (!context) throw std::bad_alloc();
   ZSTD_CCtx_setParameter(context.get(), ZSTD_c_compressionLevel, 1);
   ZSTD_CCtx_setParameter(context.get(), ZSTD_c_contentSizeFlag, 0);
-  if (search == Search::runs) {
-    // The nearest that zstd's stable settings come to plain Huffman coding. Negative levels switch that off.
-    ZSTD_CCtx_setParameter(context.get(), ZSTD_c_strategy, ZSTD_fast);
-    ZSTD_CCtx_setParameter(context.get(), ZSTD_c_minMatch, 7);
-    ZSTD_CCtx_setParameter(context.get(), ZSTD_c_hashLog, 6);
+  if (search == Search::repeats) return context.get();
+  ZSTD_CCtx_setParameter(context.get(), ZSTD_c_strategy, ZSTD_fast);
+  ZSTD_CCtx_setParameter(context.get(), ZSTD_c_minMatch, 7);
+  ZSTD_CCtx_setParameter(context.get(), ZSTD_c_hashLog, 6);
+  // A search in steps of a whole block finds nothing, but switches Huffman coding off unless that is insisted
+  // on. The setting for it is not among zstd's stable ones, so a release that refuses it searches for runs.
+  constexpr ZSTD_cParameter huffman_for_literals = ZSTD_c_experimentalParam5;
+  if (search == Search::nothing &&
+      ZSTD_isError(ZSTD_CCtx_setParameter(context.get(), huffman_for_literals, 1)) == 0) {
+    ZSTD_CCtx_setParameter(context.get(), ZSTD_c_targetLength, ZSTD_BLOCKSIZE_MAX);
   }
   return context.get();
 }

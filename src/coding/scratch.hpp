@@ -21,7 +21,9 @@ class Buffer {
 
 /// What zstd looks for, besides frequent bytes.
 enum class Search {
-  /// Little else. In weights, a repeat is by chance, and costs more than it saves.
+  /// In weights, a repeat is by chance, and costs more time and bytes than it saves.
+  nothing,
+  /// Huffman coding alone spends at least a bit on each byte.
   runs,
   repeats,
 };
@@ -52,7 +54,7 @@ class Scratch {
     void operator()(ZSTD_CCtx* context) const { ZSTD_freeCCtx(context); }
     void operator()(ZSTD_DCtx* context) const { ZSTD_freeDCtx(context); }
   };
-  std::unique_ptr<ZSTD_CCtx, Free> compressors_[2];
+  std::unique_ptr<ZSTD_CCtx, Free> compressors_[3];
   std::unique_ptr<ZSTD_DCtx, Free> decompressor_;
 };
 

@@ -12,7 +12,7 @@ bool write_sparse(const Job& job, const std::byte* elements, const std::byte* ba
   const Changes changes = job.kernels.find_changes(elements, base, job.count, most, gaps, residuals);
   if (changes.count > most) return false;
   writer.number(changes.gaps);
-  if (changes.gaps != 0) writer.stream({gaps, changes.gaps}, Search::runs);
+  if (changes.gaps != 0) writer.stream({gaps, changes.gaps}, Search::nothing);
   writer.array(residuals, changes.count, job.element.width, job.kernels.split, search);
   return true;
 }

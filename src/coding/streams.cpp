@@ -46,7 +46,9 @@ void StreamWriter::stream(std::span<const std::byte> bytes, Search search) {
   }
   if (bytes.size() >= shortest_framed) {
     const Sample sample(bytes.data(), bytes.size(), 1);
-    if (!looks_random({sample.data(), sample.count()}) && try_frame(bytes, search)) return;
+    const Texture texture = texture_of({sample.data(), sample.count()});
+    if (texture == Texture::runs && search == Search::nothing) search = Search::runs;
+    if (texture != Texture::random && try_frame(bytes, search)) return;
   }
   raw_stream(bytes);
 }

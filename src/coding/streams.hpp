@@ -26,6 +26,7 @@ class StreamWriter {
   void byte(std::uint8_t value);
   void bytes(std::span<const std::byte> bytes);
   void number(std::size_t value);
+  /// Searches for runs too, where a sample shows them.
   void stream(std::span<const std::byte> bytes, Search search);
   /// `raw_planes` has a bit for each plane that is to be kept as it is.
   void array(const std::byte* items, std::size_t count, unsigned width, Split split, Search search,

@@ -16,7 +16,7 @@ from statistics import median, quantiles
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
-SUITES = ["weights", "upkeep", "scale", "quantize", "spark"]
+SUITES = ["weights", "upkeep", "scale", "quantize", "coding", "spark"]
 #: How often each build runs a suite in a comparison, at most.
 ROUNDS = 3
 Row = dict[str, Any]
@@ -126,12 +126,16 @@ def main() -> None:
         parser.error("--chart needs the weights suite")
     if arguments.chart and arguments.against:
         parser.error("--chart shows the peers, so leave out --against")
+    if arguments.against and "coding" in arguments.suites:
+        parser.error("the coding suite builds this checkout's sources itself, so leave out --against")
 
     build = build_commit(arguments.against) if arguments.against else None
     rows: list[Row] = []
     for suite in arguments.suites or SUITES:
         if build is None:
             print_table(found := run_suite(suite, arguments.scratch, arguments.runs))
+        elif suite == "coding":
+            continue
         else:
             found = run_against(suite, arguments.scratch, arguments.runs, build)
             print_comparison(found, arguments.against)
