@@ -18,14 +18,15 @@ class Backend:
         )
         self.file = scratch / f"object-{self.process.pid}"
         self.warnings: list[str] = []
-        self.hurried = False
+        #: Or "hurried", or "interrupted" for calls that are stopped once they have waited a little.
+        self.mood = "calm"
 
     def close(self) -> None:
         self.process.communicate()
         assert self.process.returncode == 0
 
     def call(self, *words: object) -> list[str]:
-        print(*["hurry"] * self.hurried, *(quote(str(word)) for word in words), file=self.process.stdin, flush=True)
+        print(self.mood, *(quote(str(word)) for word in words), file=self.process.stdin, flush=True)
         while True:
             kind, *answer = map(unquote, self.process.stdout.readline().removesuffix("\n").split(" "))
             if kind == "done":

@@ -73,6 +73,34 @@ def served_folder(tmp_path):
 
 
 @pytest.fixture
+def serve():
+    """Starts a `servers.Server` for a function, or for replies of which the last is repeated."""
+    with contextlib.ExitStack() as stack:
+
+        def start(*replies, tls=None):
+            def answer(request):
+                reply = replies[min(request.number, len(replies) - 1)]
+                return reply(request) if callable(reply) else reply
+
+            return stack.enter_context(servers.Server(answer, tls))
+
+        yield start
+
+
+@pytest.fixture
+def setenv(monkeypatch):
+    """Sets variables, and unsets those given as None."""
+
+    def set_all(**variables):
+        for name, value in variables.items():
+            monkeypatch.delenv(name, raising=False)
+            if value is not None:
+                monkeypatch.setenv(name, str(value))
+
+    return set_all
+
+
+@pytest.fixture
 def open_backend(build_dir, tmp_path):
     with contextlib.ExitStack() as stack:
         driver = build_dir / "tests/cpp/backend_driver"

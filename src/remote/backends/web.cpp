@@ -186,12 +186,12 @@ Got WebBackend::get_resuming(const Call& call, const Get& request) {
     if (reception.is_complete()) return {Got::Outcome::received, etag_in(response.header("etag"))};
     if (reception.is_too_short()) return {Got::Outcome::too_short};
     if (!broken && says_missing(response)) return {Got::Outcome::missing};
-    const bool progressed = reception.next() - before >= real_progress;
-    if (progressed) attempts.reset();
-    if (broken) {
+    if (reception.next() - before >= real_progress) {
+      attempts.reset();
+    } else if (broken) {
       if (!attempts.again(*broken)) throw RemoteError(cannot("read", request.key) + broken->what());
     } else if (response.ok()) {
-      if (!progressed && !attempts.again(response))
+      if (!attempts.again(response))
         throw RemoteError(cannot("read", request.key) + "the server keeps sending less than was asked for",
                           response.status);
     } else if (!may_pass(response) || !attempts.again(response)) {

@@ -1,1 +1,1 @@
-sources = files()
+sources = files('client_test.cpp')

@@ -76,16 +76,21 @@ void say(std::string_view kind, const Words& words) {
 
 void serve(const std::string& location) {
   std::shared_ptr<remote::Backend> backend;
-  const Monitor monitor(nullptr, [](const std::string& message) { say("warning", {message}); });
   for (std::string line; std::getline(std::cin, line);) {
     Words words;
     std::istringstream stream(line + ' ');
     for (std::string word; std::getline(stream, word, ' ');) words.push_back(net::unescape(word));
-    const bool hurried = words[0] == "hurry";
-    if (hurried) words.erase(words.begin());
+    const std::string mood = words[0];
+    words.erase(words.begin());
+    int reports = 0;
+    const Monitor monitor(
+        [&](const Progress&) {
+          if (mood == "interrupted" && ++reports == 4) throw Error("interrupted");
+        },
+        [](const std::string& message) { say("warning", {message}); });
     try {
       if (!backend) backend = remote::open_backend(location);
-      say("done", perform(*backend, hurried ? net::Call().in_a_hurry() : net::Call(), words));
+      say("done", perform(*backend, mood == "hurried" ? net::Call().in_a_hurry() : net::Call(), words));
     } catch (const Error& error) {
       say("failed", describe(error));
     }
