@@ -1,5 +1,5 @@
-// Gives each input to the parsers of what servers and settings files say. Anything but an `mstore::Error` is a
-// finding, as is a broken promise.
+// Gives each input to the parsers of what servers and settings files say. Anything but an `mstore::Error` is
+// a finding, as is a broken promise.
 
 #include <cstdint>
 #include <cstdlib>

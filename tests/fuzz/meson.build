@@ -1,6 +1,16 @@
 # libFuzzer comes with clang. tools/fuzz makes the instrumented build.
 if cpp.get_id() == 'clang'
-  foreach fuzzer : ['fuzz_model_file', 'fuzz_codings']
-    executable(fuzzer, fuzzer + '.cpp', dependencies: core_dep, link_args: '-fsanitize=fuzzer', build_by_default: false)
+  foreach name : [
+    'codings',
+    'model_file',
+    'network_text',
+  ]
+    executable(
+      'fuzz_' + name,
+      'fuzz_' + name + '.cpp',
+      dependencies: core_dep,
+      link_args: '-fsanitize=fuzzer',
+      build_by_default: false,
+    )
   endforeach
 endif

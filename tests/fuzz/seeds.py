@@ -113,6 +113,23 @@ def mxnet_symbol(seeds, files):
     (seeds / "symbol").write_text(json.dumps({"nodes": nodes, "arg_nodes": [0, 1], "heads": [[2, 0, 0]]}))
 
 
+def network_text(seeds, files):
+    texts = [
+        '<?xml version="1.0"?><ListBucketResult xmlns="a"><!-- b --><Contents><Key>packs/&lt;&#xe9;</Key><Size>1</Size>'
+        "</Contents><IsTruncated>true</IsTruncated><NextContinuationToken><![CDATA[c]]></NextContinuationToken>"
+        "</ListBucketResult>",
+        "<ErrorResponse><Error><Code>A</Code><Message>a secret</Message><Region/></Error></ErrorResponse>",
+        "[profile 'a b']\n# c\nregion: d\ns3 =\n  addressing_style = path\n[services e]\nf = g\n  h\n",
+        json.dumps({"Version": 1, "AccessKeyId": "a", "SecretAccessKey": "b", "Expiration": "2030-01-02T03:04:05Z"}),
+        "https://user:pass%20word@[::1]:8443/a/../b c?d=e#f",
+        "Sun, 06 Nov 1994 08:49:37 GMT",
+        "2030-01-02T03:04:05.678+01:30",
+        "bytes 1-2/3",
+    ]
+    for number, text in enumerate(texts):
+        (seeds / str(number)).write_text(text)
+
+
 #: What writes each target's seeds, and which public files join them.
 TARGETS = {
     "mstore": (mstore_file, None),
@@ -126,6 +143,7 @@ TARGETS = {
     "onnx": (onnx_file, "onnx/*.onnx"),
     "mxnet_params": (mxnet_params, "mxnet/*[s0]"),
     "mxnet_symbol": (mxnet_symbol, "mxnet/*-symbol.json"),
+    "network_text": (network_text, None),
     "bigdl": (None, "bigdl/*[ed]l"),
 }
 

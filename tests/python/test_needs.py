@@ -27,7 +27,12 @@ HEADERS = {
     "libxxhash-dev": "xxhash.h",
     "nlohmann-json3-dev": "nlohmann",
 }
-PC_FILES = {"libsqlite3-dev": "sqlite3.pc", "zlib1g-dev": "zlib.pc"}
+PC_FILES = {
+    "libsqlite3-dev": "sqlite3.pc",
+    "zlib1g-dev": "zlib.pc",
+    "libzstd-dev": "libzstd.pc",
+    "libssl-dev": "libcrypto.pc",
+}
 PERL_MODULES = {"pdl": "PDL/Core/Dev.pm"}
 
 
@@ -82,7 +87,7 @@ def test_meson_names_nothing_else_nor_what_only_an_optional_binding_needs(tmp_pa
 
 
 def test_meson_also_names_what_it_cannot_look_for(tmp_path):
-    assert meson_asks_for({"g++"}, tmp_path / "a") == {"g++", *HEADERS}
+    assert meson_asks_for({"g++"}, tmp_path / "a") == {"g++", "libcurl4-openssl-dev", *HEADERS}
     assert meson_asks_for({"pkg-config"}, tmp_path / "b") == {"pkg-config", *PC_FILES}
 
 
