@@ -3,9 +3,9 @@
 #include <atomic>
 #include <thread>
 
-#include "../support/minio.hpp"
-#include "../support/support.hpp"
 #include "remote/backend.hpp"
+#include "support/minio.hpp"
+#include "support/support.hpp"
 
 namespace mstore::test {
 namespace {

@@ -1,4 +1,4 @@
-#include "minio.hpp"
+#include "support/minio.hpp"
 
 #include <netinet/in.h>
 #include <spawn.h>
