@@ -107,6 +107,8 @@ namespace {
 struct Trust {
   /// A file or a folder. Empty for the system's.
   std::string path;
+  /// The variable that names it, or that would.
+  const char* setting = nullptr;
   /// Tries the system's folder of certificates without its file, which OpenSSL would parse whole for each
   /// connection.
   bool folder_only = false;
@@ -375,8 +377,7 @@ class Exchange {
         return unreachable(lasting,
                            cat("; it was checked against ",
                                trust_.path.empty() ? "the system's certificates" : quote(trust_.path),
-                               ". Name a private authority's file in SSL_CERT_FILE, or for a bucket in "
-                               "AWS_CA_BUNDLE"));
+                               ". To trust a private authority, name its file in ", trust_.setting));
       case CURLE_SSL_CACERT_BADFILE:
         return unreachable(lasting, "; the CA bundle must be a readable file of PEM certificates");
       case CURLE_URL_MALFORMAT:
@@ -467,11 +468,11 @@ struct Client::State {
   }
 
   Trust trust() const {
-    std::string path = ca_bundle;
+    if (!ca_bundle.empty()) return {ca_bundle, "AWS_CA_BUNDLE"};
     for (const char* name : {"REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE", "SSL_CERT_DIR"}) {
-      if (path.empty()) path = variable(name);
+      if (!variable(name).empty()) return {variable(name), name};
     }
-    return {path, folder_suffices};
+    return {"", "SSL_CERT_FILE", folder_suffices};
   }
 };
 

@@ -317,7 +317,7 @@ def test_trusts_nothing_else(open_backend, serve, setenv, authority):
     file, context = authority
     server = serve(content, tls=context)
     for bundle, url, complaint in [
-        (None, server.url, "the system's certificates.*AWS_CA_BUNDLE"),
+        (None, server.url, "the system's certificates.*SSL_CERT_FILE"),
         (file.with_name("other.pem"), server.url, "other.pem"),
         (file.with_name("none.pem"), server.url, "none.pem.*readable file"),
         (file, server.url.replace("127.0.0.1", "localhost"), "host name"),

@@ -286,7 +286,7 @@ def test_attempts_are_as_the_settings_say(open_backend, mock, setenv):
 def test_a_lost_race_is_a_refusal(open_backend, mock, reply):
     server = mock(reply, Reply(404))
     assert open_backend("s3://bucket").put_if("root", b"", '"old"') is None
-    assert [request.method for request in server.requests] == ["PUT", "HEAD"]
+    assert [request.method for request in server.requests] == ["PUT"] + ["HEAD"] * (reply.status == 412)
 
 
 def test_a_write_whose_answer_is_lost_is_not_claimed_or_made_twice(open_backend, s3, proxy):

@@ -85,29 +85,31 @@ class Bucket final : public WebBackend {
 
   std::optional<std::string> put_if(const Call& call, const std::string& key,
                                     std::span<const std::byte> bytes, const std::string& tag) override {
+    const auto put_under = [&](const char* condition, const std::string& value) {
+      return conditional_put(call, key, bytes, condition, value);
+    };
     if (const std::size_t mark = tag.find(generation_mark); mark != std::string::npos)
-      return put_under(call, key, bytes, "x-goog-if-generation-match", tag.substr(mark + 1));
+      return tag_after(put_under("x-goog-if-generation-match", tag.substr(mark + 1)));
     if (tag.empty()) {
       // Only an answer shows whose service is behind a private name.
       if (!answered_) head(call, key);
-      return service().is_google() ? put_under(call, key, bytes, "x-goog-if-generation-match", "0")
-                                   : put_under(call, key, bytes, "if-none-match", "*");
+      return tag_after(service().is_google() ? put_under("x-goog-if-generation-match", "0")
+                                             : put_under("if-none-match", "*"));
     }
     const Quoting known = quoting_;
-    std::optional<std::string> written =
-        put_under(call, key, bytes, "if-match", known == Quoting::bare ? unquoted(tag) : tag);
-    if (known != Quoting::unknown || unquoted(tag) == tag) return written;
-    if (written) quoting_ = Quoting::quoted;
-    if (written || head(call, key).header("etag") != tag) return written;
+    net::Response response = put_under("if-match", known == Quoting::bare ? unquoted(tag) : tag);
+    if (known != Quoting::unknown || unquoted(tag) == tag) return tag_after(response);
+    if (response.ok()) quoting_ = Quoting::quoted;
+    if (response.status != 412 || head(call, key).header("etag") != tag) return tag_after(response);
 
     // It refused the right tag, as some versions of Ceph do for its quotes. A server that ignored a tag
     // without them would overwrite anything, so a wrong one goes first.
-    if (put_under(call, key, bytes, "if-match", std::string(32, '0')))
+    if (put_under("if-match", std::string(32, '0')).ok())
       throw UnsupportedError(cannot("write", key) +
                              "the server ignores If-Match, so writers would undo each other");
-    written = put_under(call, key, bytes, "if-match", unquoted(tag));
-    if (written) quoting_ = Quoting::bare;
-    return written;
+    response = put_under("if-match", unquoted(tag));
+    if (response.ok()) quoting_ = Quoting::bare;
+    return tag_after(response);
   }
 
   void list(const Call& call, const std::string& folder,
@@ -206,22 +208,24 @@ class Bucket final : public WebBackend {
     return perform(call, "read", key, operation);
   }
 
-  /// Repeating it is safe: at most one copy can meet the condition.
-  std::optional<std::string> put_under(const Call& call, const std::string& key,
-                                       std::span<const std::byte> bytes, const char* condition,
-                                       const std::string& value) {
+  /// Gives a 2xx or a refusal. Repeating it is safe: at most one copy can meet the condition.
+  net::Response conditional_put(const Call& call, const std::string& key, std::span<const std::byte> bytes,
+                                const char* condition, const std::string& value) {
     Operation operation = upload(key, bytes);
     operation.request.headers.emplace_back(condition, value);
     // For a CDN in front of the bucket.
     operation.request.headers.emplace_back("cache-control", "no-cache");
-    const net::Response response = perform(call, "write", key, operation);
-    if (response.status == 412 || response.status == 409 || says_missing(response)) return std::nullopt;
-    if (response.status == 501)
-      throw UnsupportedError(cat(refusal("write", key, response).what(),
-                                 "; the service lacks conditional writes, which a remote needs"));
-    if (!response.ok()) throw refusal("write", key, response);
-    // Without a tag the caller reads back, which finds one.
-    const std::string tag = tag_of(response, "");
+    net::Response response = perform(call, "write", key, operation);
+    if (response.ok() || response.status == 412 || response.status == 409 || says_missing(response))
+      return response;
+    if (response.status != 501) throw refusal("write", key, response);
+    throw UnsupportedError(cat(refusal("write", key, response).what(),
+                               "; the service lacks conditional writes, which a remote needs"));
+  }
+
+  /// Empty too for a write whose answer names no tag: the caller then reads back, and finds one.
+  std::optional<std::string> tag_after(const net::Response& write) const {
+    const std::string tag = write.ok() ? tag_of(write, "") : "";
     return tag.empty() ? std::nullopt : std::optional(tag);
   }
 
