@@ -61,6 +61,8 @@ std::vector<std::string> write_as(const std::string& name, const Model& model,
                                   const std::filesystem::path& destination) {
   const Source& source = *ModelAccess::source(model);
   std::string path = os::absolute(destination);
+  // Writers read a little at a time.
+  if (source.is_remote()) model.prefetch();
   if (name == "mstore") {
     write_model_file(path, source.description(), storages_of(source), true);
     return {path};
@@ -72,7 +74,7 @@ std::vector<std::string> write_as(const std::string& name, const Model& model,
   if (format != nullptr && format->write == nullptr)
     throw UnsupportedError(cat("mstore does not write ", quote(name), format_advice()));
   // Damage that got into a foreign file could never be found.
-  if (source.digests()) require_sound(model);
+  if (source.digests() && !source.is_remote()) require_sound(model);
 
   std::vector<std::string> written;
   if (format == nullptr) {

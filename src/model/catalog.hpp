@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/sha256.hpp"
 #include "model/description.hpp"
 
 namespace mstore {
@@ -20,6 +21,9 @@ struct ChunkShape {
 
 /// Of a full chunk of zeros, which is neither stored nor sent.
 inline constexpr Digest zero_digest{0x94e26d8e04364852, 0x7b3e6abe1456fd00};
+inline constexpr Sha256 zero_hash{{0x56, 0x47, 0xf0, 0x5e, 0xc1, 0x89, 0x58, 0x94, 0x7d, 0x32, 0x87,
+                                   0x4e, 0xeb, 0x78, 0x8f, 0xa3, 0x96, 0xa0, 0x5d, 0x0b, 0xab, 0x7c,
+                                   0x1b, 0x71, 0xf1, 0x12, 0xce, 0xb7, 0xe9, 0xb3, 0x1e, 0xee}};
 
 constexpr bool is_zero_chunk(const Digest& digest, std::uint64_t length) {
   return length == chunk_size && digest == zero_digest;

@@ -81,7 +81,12 @@ TensorView Model::get(std::string_view name) const {
   return source_->view(source_->description().find(name));
 }
 
+TensorView Model::rows(std::string_view name, std::int64_t begin, std::int64_t end) const {
+  return source_->rows(source_->description().find(name), begin, end);
+}
+
 Value Model::tree(const Globs& select) const {
+  if (source_->is_remote()) source_->fetch_entries(select_entries(source_->description(), select));
   if (source_->mode() == Mode::copy) source_->prepare(storages_of(source_->description(), select));
   return decode_tree(source_->description(), select,
                      [&](std::uint32_t entry) { return Value(source_->view(entry)); });

@@ -55,7 +55,7 @@ class Encoding {
     string(tables.text);
   }
 
-  Digest digest() const { return Digest::of(bytes_of(bytes_)); }
+  std::string take() { return std::move(bytes_); }
 
  private:
   void payload(const fb::Node& node) {
@@ -76,9 +76,7 @@ class Encoding {
   std::string bytes_;
 };
 
-}  // namespace
-
-Digest model_id(const Description& description, std::span<const Digest> chunks) {
+std::string canonical_encoding(const Description& description, std::span<const Digest> chunks) {
   Encoding out(description);
   out.string("mstore model 1");
   out.nodes(description.tree);
@@ -109,7 +107,19 @@ Digest model_id(const Description& description, std::span<const Digest> chunks) 
     out.number(file.storage());
   }
   if (!description.graph.empty()) out.graph(description.graph);
-  return out.digest();
+  return out.take();
+}
+
+}  // namespace
+
+Digest model_id(const Description& description, std::span<const Digest> chunks) {
+  return Digest::of(bytes_of(canonical_encoding(description, chunks)));
+}
+
+Sha256 model_seal(const Description& description, std::span<const Digest> chunks,
+                  std::span<const Sha256> hashes) {
+  const Sha256 described = Sha256::of(bytes_of(canonical_encoding(description, chunks)));
+  return Sha256Stream().add(std::as_bytes(std::span(&described, 1))).add(std::as_bytes(hashes)).finish();
 }
 
 }  // namespace mstore

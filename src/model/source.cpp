@@ -5,6 +5,7 @@
 
 #include "base/parallel.hpp"
 #include "base/report.hpp"
+#include "base/text.hpp"
 #include "base/threads.hpp"
 #include "tensor/memory.hpp"
 
@@ -12,6 +13,13 @@ namespace mstore {
 namespace {
 
 constexpr std::uint64_t read_size = 8 << 20;
+
+Source::Range range_of(const TensorRecord& record) {
+  if (element_count(record.shape) == 0) return {record.storage, 0, 0};
+  const Extent extent = checked_extent(record.dtype, record.shape, record.strides).value_or(Extent());
+  return {record.storage, record.offset - static_cast<std::uint64_t>(-extent.low),
+          static_cast<std::uint64_t>(extent.high - extent.low)};
+}
 
 }  // namespace
 
@@ -88,9 +96,37 @@ void Source::prepare(std::span<const std::uint32_t> storages) {
   }
 }
 
+void Source::fetch_entries(std::span<const std::uint32_t> entries) {
+  std::vector<Range> ranges;
+  ranges.reserve(entries.size());
+  for (const std::uint32_t entry : entries)
+    ranges.push_back(range_of(description().tensor(description().entry(entry).tensor())));
+  fetch(ranges);
+}
+
 TensorView Source::view(std::uint32_t entry) {
+  return view_of(entry, description().tensor(description().entry(entry).tensor()));
+}
+
+TensorView Source::rows(std::uint32_t entry, std::int64_t begin, std::int64_t end) {
+  TensorRecord record = description().tensor(description().entry(entry).tensor());
+  const auto refuse = [&](const char* cause) {
+    throw ArgumentError(cat("cannot take rows ", begin, " to ", end, " of ", quote(description().name(entry)),
+                            ", whose shape is ", shape_text(record.shape), ": ", cause));
+  };
+  if (record.shape.empty() || begin < 0 || begin > end || end > record.shape[0]) refuse("it has no such rows");
+  Dims shape(record.shape.begin(), record.shape.end());
+  shape[0] = end - begin;
+  const std::int64_t bits = element_count(shape) > 0 ? begin * record.strides[0] * info(record.dtype).bits : 0;
+  if (bits % 8 != 0 || !checked_nbytes(record.dtype, shape)) refuse("they do not fill whole bytes");
+  record.offset += static_cast<std::uint64_t>(bits / 8);
+  record.shape = shape;
+  return view_of(entry, record);
+}
+
+TensorView Source::view_of(std::uint32_t entry, const TensorRecord& record) {
   const Description& model = description();
-  const TensorRecord record = model.tensor(model.entry(entry).tensor());
+  if (is_remote()) fetch(std::array{range_of(record)});
   const fb::Storage& storage = model.storages[record.storage];
   Buffer buffer{nullptr, nullptr, storage.size(), mode_ != Mode::readonly,
                 record.tied || storage.tensors() > 1};
@@ -126,6 +162,12 @@ std::vector<std::span<const std::byte>> Source::mapped_ranges() {
 }
 
 void Source::prefetch() {
+  if (is_remote()) {
+    std::vector<Range> whole;
+    for (std::uint32_t i = 0; i < description().storages.size(); ++i)
+      whole.push_back({i, 0, description().storage(i).size()});
+    return fetch(whole);
+  }
   std::vector<std::uint32_t> all(description().storages.size() - description().files.size());
   std::iota(all.begin(), all.end(), 0);
   prepare(all);

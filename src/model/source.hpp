@@ -38,8 +38,22 @@ class Source {
   };
   virtual Check check(std::span<const std::uint32_t> storages) const = 0;
 
+  struct Range {
+    std::uint32_t storage;
+    std::uint64_t offset;
+    std::uint64_t length;
+  };
+  /// Its bytes cross a network, and so are best asked for together.
+  virtual bool is_remote() const { return false; }
+  /// For a remote one: brings these bytes into the memory that `map` gives. No lock is held meanwhile.
+  virtual void fetch(std::span<const Range>) {}
+  /// Fetches the tensors of these entries.
+  void fetch_entries(std::span<const std::uint32_t> entries);
+
   /// The view for an entry. Its storage is mapped on first use, and stays the same memory afterwards.
   TensorView view(std::uint32_t entry);
+  /// As `Model::rows`.
+  TensorView rows(std::uint32_t entry, std::int64_t begin, std::int64_t end);
   /// Makes these storages' memory ready; in `copy` mode that reads them, on all cores.
   void prepare(std::span<const std::uint32_t> storages);
   void prefetch();
@@ -68,6 +82,7 @@ class Source {
   /// Slots come in pages, so that one look-up in a large model allocates little.
   using Page = std::array<Slot, 256>;
 
+  TensorView view_of(std::uint32_t entry, const TensorRecord& record);
   Slot& slot(std::uint32_t storage);
   void prepare_locked(std::span<const std::uint32_t> storages);
   void copy_in(std::span<const std::uint32_t> storages);

@@ -69,6 +69,8 @@ class Backend {
   virtual std::chrono::system_clock::time_point now() const { return std::chrono::system_clock::now(); }
   /// Throws `UnsupportedError` for one that can only be read.
   virtual void require_writable() const {}
+  /// Makes what `get` has shown durable, where a writer that was killed may have left it otherwise.
+  virtual void settle(const Call&) {}
 
   virtual Got get(const Call& call, const Get& request) = 0;
   /// Durable once it returns. `on_sent` may be empty; it is told of bytes that have gone out, and with a

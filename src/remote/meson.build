@@ -1,1 +1,21 @@
-sources = files()
+sources = files(
+  'client.cpp',
+  'commit.cpp',
+  'download.cpp',
+  'history.cpp',
+  'manifest.cpp',
+  'object.cpp',
+  'pack_writer.cpp',
+  'piece_reader.cpp',
+  'pieces.cpp',
+  'remote_model.cpp',
+  'remote_source.cpp',
+  'root.cpp',
+  'routes.cpp',
+  'upkeep/gc.cpp',
+  'upkeep/listing.cpp',
+  'upkeep/repack.cpp',
+  'upkeep/survey.cpp',
+  'upkeep/usage.cpp',
+  'upkeep/verify.cpp',
+)

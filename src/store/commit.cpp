@@ -96,7 +96,7 @@ void HistoryUpdate::write(std::span<const Commit> added) {
   try {
     require_present(added);
   } catch (const ConflictError&) {
-    before->reserve_numbers_of(history_);
+    before->reserve_numbers(history_.counter());
     before->write();
     throw;
   }

@@ -5,6 +5,7 @@
 
 #include "base/text.hpp"
 #include "mstore/error.hpp"
+#include "store/seal.hpp"
 #include "store_generated.h"
 
 namespace mstore {
@@ -36,7 +37,7 @@ History History::read(const StoreDirectory& store, const std::string& name) {
 }
 
 History History::read(const StoreDirectory& store, const Digest& name_hash) {
-  History history(store);
+  History history(store, store.root());
   std::optional<os::File> file = os::File::open_if_present(store.history(name_hash));
   if (!file) return history;
   const Header header = read_header(*file, magic::history, name_hash.low);
@@ -51,6 +52,22 @@ History History::read(const StoreDirectory& store, const Digest& name_hash) {
   history.size_ = (header.table_offset - header_size) / sizeof(Commit);
   history.file_ = std::move(*file);
   return history;
+}
+
+History History::in_memory(std::string name, std::string place, std::uint64_t counter,
+                           std::vector<Commit> commits, std::map<std::string, std::uint64_t> tags) {
+  History history(std::nullopt, std::move(place));
+  history.name_ = std::move(name);
+  history.counter_ = counter;
+  history.tags_ = std::move(tags);
+  history.size_ = commits.size();
+  history.commits_ = std::move(commits);
+  return history;
+}
+
+const StoreDirectory& History::store() const {
+  if (!store_) throw Error(cat(describe(), " is not a store's history"));
+  return *store_;
 }
 
 void History::check(const Commit& commit) const {
@@ -79,15 +96,15 @@ std::vector<Commit>& History::loaded() {
 }
 
 std::string History::describe() const {
-  return cat(quote(name_), " in ", quote(store_.root()));
+  return cat(quote(name_), " in ", quote(place_));
 }
 
 void History::require() const {
   if (size_ > 0) return;
-  store_.require();
+  if (store_) store_->require();
   std::string hint;
   try {
-    hint = suggestion(name_, list_names(store_));
+    if (store_) hint = suggestion(name_, list_names(*store_));
   } catch (const Error&) {
     // Another name's damage is not this call's error.
   }
@@ -132,10 +149,18 @@ std::string History::hint_for_tag(const std::string& tag) const {
   return known.empty() || !nearest.empty() ? nearest : cat("; it has ", quote_some(known));
 }
 
+void History::throw_no_such_seal(const Sha256& seal) const {
+  throw NotFoundError(cat("no version of ", describe(), " has the seal ", seal_text(seal)));
+}
+
 Commit History::find(const ParsedRef& ref) {
   require();
   if (ref.kind == ParsedRef::Kind::newest) return at(size_ - 1);
   if (ref.kind == ParsedRef::Kind::id_prefix) return with_id(ref.id_prefix);
+  if (ref.kind == ParsedRef::Kind::seal) {
+    if (const std::optional<Commit> commit = find_sealed(store(), commits(), ref.seal)) return *commit;
+    throw_no_such_seal(ref.seal);
+  }
   std::uint64_t number = ref.number;
   if (ref.kind == ParsedRef::Kind::tag) {
     if (!tags_.contains(ref.text))
@@ -209,7 +234,7 @@ void History::write() {
   out.Finish(fb::CreateHistory(out, out.CreateString(name_), counter_, tag_vector));
 
   const Digest hash = StoreDirectory::hash_of(name_);
-  os::StagedFile staged = store_.stage(store_.history(hash));
+  os::StagedFile staged = store().stage(store().history(hash));
   ContainerWriter container(staged, true);
   container.body().lend(std::as_bytes(std::span(commits())));
   container.finish(magic::history, finished_bytes(out), hash.low);

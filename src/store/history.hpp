@@ -30,9 +30,13 @@ class History {
   /// With no file for the name, the history is empty.
   static History read(const StoreDirectory& store, const std::string& name);
   static History read(const StoreDirectory& store, const Digest& name_hash);
+  /// One that is kept elsewhere than in a store, and so cannot `write`. `place` is for messages.
+  static History in_memory(std::string name, std::string place, std::uint64_t counter,
+                           std::vector<Commit> commits, std::map<std::string, std::uint64_t> tags);
 
   const std::string& name() const { return name_; }
   std::size_t size() const { return size_; }
+  std::uint64_t counter() const { return counter_; }
   bool is_new() const { return counter_ == 0; }
   const std::map<std::string, std::uint64_t>& tags() const { return tags_; }
 
@@ -48,6 +52,9 @@ class History {
   Commit find(const ParsedRef& ref);
   /// Throws `NotFoundError` if there is no version.
   void require() const;
+  [[noreturn]] void throw_no_such_seal(const Sha256& seal) const;
+  /// The name and its place.
+  std::string describe() const;
   Version version(const Commit& commit) const;
   /// In the same order.
   std::vector<Version> versions(const std::vector<Commit>& some) const;
@@ -56,7 +63,7 @@ class History {
   Commit append(const Digest& id, std::int64_t created, std::uint64_t bytes_added);
   /// Under its own number, which must be vacant and not above the counter.
   Commit insert(Commit commit);
-  void reserve_numbers_of(const History& other) { counter_ = std::max(counter_, other.counter_); }
+  void reserve_numbers(std::uint64_t highest) { counter_ = std::max(counter_, highest); }
   /// `doomed` is oldest first. Their tags go with them.
   void erase(const std::vector<Commit>& doomed);
   /// False if it was there already.
@@ -67,14 +74,16 @@ class History {
   void write();
 
  private:
-  explicit History(StoreDirectory store) : store_(std::move(store)) {}
+  History(std::optional<StoreDirectory> store, std::string place)
+      : store_(std::move(store)), place_(std::move(place)) {}
+  const StoreDirectory& store() const;
   std::vector<Commit>& loaded();
   void check(const Commit& commit) const;
   Commit with_id(const std::string& prefix);
-  std::string describe() const;
   std::string hint_for_tag(const std::string& tag) const;
 
-  StoreDirectory store_;
+  std::optional<StoreDirectory> store_;
+  std::string place_;
   os::File file_;
   std::string name_;
   std::uint64_t counter_ = 0;

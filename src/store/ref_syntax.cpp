@@ -14,21 +14,39 @@ bool looks_like_number(const std::string& text) {
   return text.size() > 1 && text[0] == 'v' && text.find_first_not_of("0123456789", 1) == std::string::npos;
 }
 
+constexpr std::string_view seal_prefix = "sha256:";
+
+/// Empty if it has none.
+std::string fault_of(const std::string& word) {
+  if (word.empty()) return "it is empty";
+  if (word.size() > limits::ref_bytes) return cat("the limit is ", limits::ref_bytes, " bytes");
+  if (word.find_first_of(":@") != std::string::npos) return "':' and '@' are kept for refs, such as NAME:TAG";
+  return printable(word) != word ? "it must be UTF-8, with no control characters" : "";
+}
+
 void check_word(const std::string& word, std::string_view role) {
-  const auto refuse = [&](const std::string& cause) {
-    throw ArgumentError(cat(quote(word), " cannot be a ", role, ": ", cause));
-  };
-  if (word.empty()) refuse("it is empty");
-  if (word.size() > limits::ref_bytes) refuse(cat("the limit is ", limits::ref_bytes, " bytes"));
-  if (word.find_first_of(":@") != std::string::npos)
-    refuse("':' and '@' are kept for refs, such as NAME:TAG");
-  if (printable(word) != word) refuse("it must be UTF-8, with no control characters");
+  if (const std::string fault = fault_of(word); !fault.empty())
+    throw ArgumentError(cat(quote(word), " cannot be a ", role, ": ", fault));
+}
+
+std::string in_lower_case(std::string digits) {
+  std::ranges::transform(digits, digits.begin(),
+                         [](char c) { return c >= 'A' && c <= 'F' ? static_cast<char>(c + 32) : c; });
+  return digits;
+}
+
+Sha256 seal_in(const std::string& ref, std::size_t at) {
+  const std::optional<Sha256> seal = Sha256::parse(in_lower_case(ref.substr(at + 1 + seal_prefix.size())));
+  if (!seal)
+    throw ArgumentError(cat(quote(ref), " is not a ref: a seal has all of its 64 hexadecimal digits"));
+  if (ref.find(':') < at)
+    throw ArgumentError(
+        cat(quote(ref), " is not a ref: a seal follows the bare name, as in NAME@sha256:HEX"));
+  return *seal;
 }
 
 std::string id_prefix_of(const std::string& ref, std::size_t at) {
-  std::string prefix = ref.substr(at + 1);
-  std::ranges::transform(prefix, prefix.begin(),
-                         [](char c) { return c >= 'A' && c <= 'F' ? static_cast<char>(c + 32) : c; });
+  std::string prefix = in_lower_case(ref.substr(at + 1));
   if (prefix.empty() || prefix.find_first_not_of("0123456789abcdef") != std::string::npos)
     throw ArgumentError(cat(quote(ref), " is not a ref: '@' must be followed by the first digits of an id"));
   return prefix;
@@ -46,6 +64,18 @@ void check_tag(const std::string& tag) {
     throw ArgumentError(cat(quote(tag), " cannot be a tag: it reads as a version number"));
 }
 
+bool is_name(const std::string& text) {
+  return fault_of(text).empty();
+}
+
+bool is_tag(const std::string& text) {
+  return is_name(text) && !looks_like_number(text);
+}
+
+std::string seal_text(const Sha256& seal) {
+  return cat(seal_prefix, seal.hex());
+}
+
 ParsedRef parse_ref(const std::string& ref) {
   const std::size_t split = ref.find_first_of(":@");
   ParsedRef parsed;
@@ -54,6 +84,11 @@ ParsedRef parse_ref(const std::string& ref) {
   if (split == std::string::npos) return parsed;
 
   const std::size_t at = ref.find('@');
+  if (at != std::string::npos && ref.compare(at + 1, seal_prefix.size(), seal_prefix) == 0) {
+    parsed.kind = ParsedRef::Kind::seal;
+    parsed.seal = seal_in(ref, at);
+    return parsed;
+  }
   if (at != std::string::npos) parsed.id_prefix = id_prefix_of(ref, at);
   if (at == split) {
     parsed.kind = ParsedRef::Kind::id_prefix;

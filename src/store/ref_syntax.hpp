@@ -3,10 +3,12 @@
 #include <cstdint>
 #include <string>
 
+#include "base/sha256.hpp"
+
 namespace mstore {
 
 struct ParsedRef {
-  enum class Kind : std::uint8_t { newest, number, tag, id_prefix };
+  enum class Kind : std::uint8_t { newest, number, tag, id_prefix, seal };
 
   std::string name;
   Kind kind = Kind::newest;
@@ -15,11 +17,17 @@ struct ParsedRef {
   std::string text;
   /// What follows the '@'. With a number, as in `NAME:vN@ID`, it is the id that the version must have.
   std::string id_prefix;
+  Sha256 seal;
 };
 
 /// These throw `ArgumentError`.
 ParsedRef parse_ref(const std::string& ref);
 void check_name(const std::string& name);
 void check_tag(const std::string& tag);
+
+bool is_name(const std::string& text);
+bool is_tag(const std::string& text);
+/// "sha256:HEX".
+std::string seal_text(const Sha256& seal);
 
 }  // namespace mstore

@@ -22,6 +22,7 @@ class FolderBackend final : public Backend {
   explicit FolderBackend(std::string path) : path_(std::move(path)) {}
 
   const std::string& location() const override { return path_; }
+  void settle(const Call& call) override { call.context().file_system().sync_directory(path_); }
 
   Got get(const Call& call, const Get& request) override {
     call.count_request();
@@ -30,7 +31,8 @@ class FolderBackend final : public Backend {
     const std::uint64_t size = file->status().size;
     if (request.fresh) {
       if (size > request.most_bytes)
-        throw CorruptError(cat(quote(file->path()), " is damaged: it is over ", request.most_bytes, " bytes"));
+        throw CorruptError(
+            cat(quote(file->path()), " is damaged: it is over ", request.most_bytes, " bytes"));
       const std::string bytes = contents(*file);
       const std::string tag = tag_of(bytes);
       if (tag == request.unless_tag) return {Got::Outcome::unchanged, tag};
@@ -74,8 +76,8 @@ class FolderBackend final : public Backend {
     }
   }
 
-  std::optional<std::string> put_if(const Call& call, const std::string& key, std::span<const std::byte> bytes,
-                                    const std::string& tag) override {
+  std::optional<std::string> put_if(const Call& call, const std::string& key,
+                                    std::span<const std::byte> bytes, const std::string& tag) override {
     call.count_request();
     os::FileSystem& disk = call.context().file_system();
     const std::string path = path_of(key);
@@ -111,7 +113,7 @@ class FolderBackend final : public Backend {
   void remove(const Call& call, std::span<const std::string> keys) override {
     call.count_request();
     // A root that another writer has renamed but not synced may be why these can go.
-    call.context().file_system().sync_directory(path_);
+    settle(call);
     for (const std::string& key : keys) {
       call.report();
       call.context().file_system().remove(path_of(key));

@@ -6,8 +6,10 @@
 
 #include "arena/budget.hpp"
 #include "base/report.hpp"
+#include "store/chunk_hashes.hpp"
 #include "store/index.hpp"
 #include "store/locks.hpp"
+#include "store/seal.hpp"
 #include "store/upkeep/relocation.hpp"
 
 namespace mstore {
@@ -116,6 +118,8 @@ class Collector {
     store_.file_system().sync_directory(store_.arena());
     store_.file_system().sync_directory(store_.tmp());
     Index(store_).rebuild();
+    ChunkHashes::sweep(store_);
+    sweep_seals(store_);
     report_.dead_bytes = census_.dead_bytes();
     report_.freed_bytes -= std::min(report_.freed_bytes, written_);
     return report_;

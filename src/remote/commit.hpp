@@ -1,0 +1,32 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "remote/client.hpp"
+
+// Changing a remote: every change is one conditional write of its root.
+namespace mstore::remote {
+
+/// Makes sure that the server honours conditional writes, unless the root says that this endpoint does.
+/// Throws `UnsupportedError` if it does not.
+void require_conditional_writes(const Call& call, Client& client, const Root& root);
+
+/// For a remote that had no root. Returns the new one, or that of a rival who came first.
+RootPtr create_remote(const Call& call, Client& client);
+
+/// Gives what is to replace a root, or nothing if that needs no change. What it names must be listed by the
+/// root that it was given, or have been uploaded with a stamp at or above that root's floor.
+using Attempt = std::function<std::optional<Root>(const Root& current)>;
+
+/// Tries, from `current` on, until one attempt lands. Returns the root as of then.
+RootPtr commit(const Call& call, Client& client, RootPtr current, const Attempt& attempt);
+
+/// Uploads a history, and enters it in `next`.
+void enter_history(const Call& call, Client& client, Root& next, RemoteHistory& history);
+
+/// Commits what `change` does to a history that has a version.
+void change_history(const Call& call, Client& client, const std::string& name,
+                    const std::function<void(RemoteHistory&)>& change);
+
+}  // namespace mstore::remote
