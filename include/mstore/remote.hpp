@@ -69,6 +69,7 @@ class MSTORE_API Remote {
  private:
   friend struct RemoteAccess;
   struct State;
+  explicit Remote(std::shared_ptr<State> state) : state_(std::move(state)) {}
 
   std::shared_ptr<State> state_;
 };

@@ -5,6 +5,7 @@ sources = files(
   'mxnet.cpp',
   'plain.cpp',
   'quantize.cpp',
+  'remote.cpp',
   'sources.cpp',
   'store.cpp',
   'writer.cpp',

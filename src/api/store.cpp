@@ -2,12 +2,13 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <set>
 
 #include "api/sources.hpp"
 #include "arena/mapped_source.hpp"
 #include "base/text.hpp"
 #include "mstore/files.hpp"
+#include "store/history_edits.hpp"
+#include "store/seal.hpp"
 #include "store/snapshot.hpp"
 #include "store/transaction.hpp"
 #include "store/upkeep/gc.hpp"
@@ -45,14 +46,12 @@ auto change_history(const StoreDirectory& store, const std::string& name, Change
   return result;
 }
 
-std::vector<Version> newest_first(const History& history, const std::vector<Commit>& commits) {
-  return history.versions({commits.rbegin(), commits.rend()});
-}
-
-std::vector<Version> erase(History& history, const std::vector<Commit>& doomed) {
-  std::vector<Version> removed = newest_first(history, doomed);
-  history.erase(doomed);
-  return removed;
+History read_history(const StoreDirectory& store, const std::string& name) {
+  check_name(name);
+  store.require();
+  History history = History::read(store, name);
+  history.require();
+  return history;
 }
 
 }  // namespace
@@ -119,12 +118,8 @@ Version Store::resolve(const Ref& ref) const {
 }
 
 std::vector<Version> Store::log(const std::string& name) const {
-  check_name(name);
-  const StoreDirectory store(path_);
-  store.require();
-  History history = History::read(store, name);
-  history.require();
-  return newest_first(history, history.commits());
+  History history = read_history(StoreDirectory(path_), name);
+  return edit::log(history);
 }
 
 Dict Store::metadata(const Version& version) const {
@@ -134,14 +129,34 @@ Dict Store::metadata(const Version& version) const {
   return decode_metadata(manifest->description());
 }
 
+std::string Store::seal(const Ref& ref) const {
+  const StoreDirectory store(path_);
+  ChunkHashes hashes(store);
+  return seal_text(seal_of(store, *open_snapshot(store, ref.text(), true).model, hashes));
+}
+
 Version Store::tag(const Ref& ref, const std::string& tag) const {
+  return this->tag(ref, tag, {});
+}
+
+Version Store::tag(const Ref& ref, const std::string& tag, const Expect& expect) const {
   check_tag(tag);
   const ParsedRef parsed = parse_ref(ref.text());
-  return change_history(StoreDirectory(path_), parsed.name, [&](History& history) {
-    const Commit commit = history.find(parsed);
-    history.set_tag(tag, commit.number);
-    return history.version(commit);
-  });
+  return change_history(StoreDirectory(path_), parsed.name,
+                        [&](History& history) { return edit::tag(history, parsed, tag, expect); });
+}
+
+Version Store::promote(const Ref& ref, const std::string& tag, const PromoteOptions& options) const {
+  check_tag(tag);
+  const ParsedRef parsed = parse_ref(ref.text());
+  return change_history(StoreDirectory(path_), parsed.name,
+                        [&](History& history) { return edit::promote(history, parsed, tag, options); });
+}
+
+Version Store::rollback(const std::string& name, const std::string& tag) const {
+  check_tag(tag);
+  return change_history(StoreDirectory(path_), name,
+                        [&](History& history) { return edit::rollback(history, tag); });
 }
 
 void Store::untag(const std::string& name, const std::string& tag) const {
@@ -153,31 +168,21 @@ void Store::untag(const std::string& name, const std::string& tag) const {
 }
 
 std::vector<Version> Store::remove(const Ref& ref, bool all) const {
-  const ParsedRef parsed = parse_ref(ref.text());
-  const bool bare = parsed.kind == ParsedRef::Kind::newest;
-  if (all && !bare)
-    throw ArgumentError(
-        cat("'all' removes every version of a name, and ", quote(ref.text()), " names one; drop either"));
-  return change_history(StoreDirectory(path_), parsed.name, [&](History& history) {
-    const Commit commit = history.find(parsed);
-    if (bare && !all) {
-      throw ArgumentError(cat(quote(parsed.name), " names a whole history; remove one version, such as ",
-                              quote(history.version(commit).ref()),
-                              ", or pass 'all' (--all) to remove every one"));
-    }
-    return erase(history, bare ? std::vector(history.commits()) : std::vector{commit});
-  });
+  const ParsedRef parsed = edit::parse_removal(ref, all);
+  return change_history(StoreDirectory(path_), parsed.name,
+                        [&](History& history) { return edit::remove(history, parsed, all); });
 }
 
 std::vector<Version> Store::prune(const std::string& name, std::size_t keep) const {
-  return change_history(StoreDirectory(path_), name, [&](History& history) {
-    std::set<std::uint64_t> tagged;
-    for (const auto& tag : history.tags()) tagged.insert(tag.second);
-    std::vector<Commit> doomed = history.commits();
-    doomed.resize(doomed.size() - std::min(keep, doomed.size()));
-    std::erase_if(doomed, [&](const Commit& commit) { return tagged.contains(commit.number); });
-    return erase(history, doomed);
-  });
+  return prune(name, keep, {});
+}
+
+std::vector<Version> Store::prune(const std::string& name, std::size_t keep,
+                                  const PruneOptions& options) const {
+  const auto change = [&](History& history) { return edit::prune(history, keep, options); };
+  if (!options.dry_run) return change_history(StoreDirectory(path_), name, change);
+  History history = read_history(StoreDirectory(path_), name);
+  return change(history);
 }
 
 GcReport Store::gc(const GcOptions& options) const {

@@ -1,5 +1,7 @@
 #include "arena/segment_writer.hpp"
 
+#include <fcntl.h>
+
 #include "arena_generated.h"
 
 namespace mstore {
@@ -14,10 +16,24 @@ flatbuffers::FlatBufferBuilder encode_table(const std::vector<SegmentChunk>& chu
 }
 
 std::vector<os::ScatteredWriter::Piece> pieces_of(const std::vector<SegmentChunk>& chunks) {
-  std::vector<os::ScatteredWriter::Piece> pieces;
-  pieces.reserve(chunks.size());
+  std::vector<os::ScatteredWriter::Piece> pieces{{0, header_size}};
+  pieces.reserve(chunks.size() + 1);
   for (const SegmentChunk& chunk : chunks) pieces.push_back({chunk.offset, chunk.length});
   return pieces;
+}
+
+std::uint64_t end_of_body(const std::vector<SegmentChunk>& chunks) {
+  return std::uint64_t{chunks.back().offset} + chunks.back().length;
+}
+
+Header write_table_and_header(os::FileSystem& file_system, const os::File& file, const Digest& id,
+                              const std::vector<SegmentChunk>& chunks) {
+  const flatbuffers::FlatBufferBuilder table = encode_table(chunks);
+  const Header header =
+      header_for(magic::segment, round_up(end_of_body(chunks), 8), finished_bytes(table), id.low);
+  file_system.write_all(file, header.table_offset, finished_bytes(table));
+  file_system.write_all(file, 0, std::as_bytes(std::span(&header, 1)));
+  return header;
 }
 
 }  // namespace
@@ -42,21 +58,29 @@ WrittenSegment SegmentWriter::finish() {
 
 PlannedSegmentWriter::PlannedSegmentWriter(const Digest& id, os::StagedFile staged,
                                            std::vector<SegmentChunk> chunks)
-    : segment_{id, std::move(staged), std::move(chunks)},
-      body_(segment_.staged, pieces_of(segment_.chunks)) {}
+    : segment_{id, std::move(staged), std::move(chunks)}, body_(segment_.staged, pieces_of(segment_.chunks)) {
+  const Header header =
+      write_table_and_header(segment_.staged.file_system(), segment_.staged.file(), id, segment_.chunks);
+  // Again, since it is part of the first block.
+  body_.write(0, std::as_bytes(std::span(&header, 1)));
+}
 
 void PlannedSegmentWriter::write(std::size_t chunk, std::span<const std::byte> bytes) {
   body_.write(segment_.chunks[chunk].offset, bytes);
 }
 
-WrittenSegment PlannedSegmentWriter::finish() {
-  const flatbuffers::FlatBufferBuilder table = encode_table(segment_.chunks);
-  const Header header =
-      header_for(magic::segment, round_up(body_.size(), 8), finished_bytes(table), segment_.id.low);
-  const os::StagedFile& out = segment_.staged;
-  out.file_system().write_all(out.file(), header.table_offset, finished_bytes(table));
-  out.file_system().write_all(out.file(), 0, std::as_bytes(std::span(&header, 1)));
-  return std::move(segment_);
+void cut_segment_down(os::FileSystem& file_system, const os::File& file, const Digest& id,
+                      const std::vector<SegmentChunk>& chunks) {
+  file_system.truncate(file, end_of_body(chunks));
+  for (std::uint64_t end = header_size; const SegmentChunk& chunk : chunks) {
+    // Only a saving, so a refusal is no error.
+    if (chunk.offset - end >= chunk_size) {
+      ::fallocate(file.descriptor(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(end),
+                  static_cast<off_t>(chunk.offset - end));
+    }
+    end = std::uint64_t{chunk.offset} + chunk.length;
+  }
+  write_table_and_header(file_system, file, id, chunks);
 }
 
 }  // namespace mstore

@@ -34,7 +34,8 @@ class SegmentWriter {
   ContainerWriter container_;
 };
 
-/// Writes a segment whose chunks have their offsets already.
+/// Writes a segment whose chunks have their offsets already. Its table comes first, so that one that is left
+/// unfinished tells what it was to hold.
 class PlannedSegmentWriter {
  public:
   /// `chunks` are in the order of their offsets.
@@ -43,11 +44,17 @@ class PlannedSegmentWriter {
   /// Once for each chunk, in any order and from any threads.
   void write(std::size_t chunk, std::span<const std::byte> bytes);
   /// Once every `write` has returned.
-  WrittenSegment finish();
+  WrittenSegment finish() { return std::move(segment_); }
+  /// See `ScatteredWriter::flush`.
+  void flush() { body_.flush(); }
 
  private:
   WrittenSegment segment_;
   os::ScatteredWriter body_;
 };
+
+/// Makes an unfinished segment a whole one of some of its chunks, and frees the room of the others.
+void cut_segment_down(os::FileSystem& file_system, const os::File& file, const Digest& id,
+                      const std::vector<SegmentChunk>& chunks);
 
 }  // namespace mstore

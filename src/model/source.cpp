@@ -114,10 +114,12 @@ TensorView Source::rows(std::uint32_t entry, std::int64_t begin, std::int64_t en
     throw ArgumentError(cat("cannot take rows ", begin, " to ", end, " of ", quote(description().name(entry)),
                             ", whose shape is ", shape_text(record.shape), ": ", cause));
   };
-  if (record.shape.empty() || begin < 0 || begin > end || end > record.shape[0]) refuse("it has no such rows");
+  if (record.shape.empty() || begin < 0 || begin > end || end > record.shape[0])
+    refuse("it has no such rows");
   Dims shape(record.shape.begin(), record.shape.end());
   shape[0] = end - begin;
-  const std::int64_t bits = element_count(shape) > 0 ? begin * record.strides[0] * info(record.dtype).bits : 0;
+  const std::int64_t bits =
+      element_count(shape) > 0 ? begin * record.strides[0] * info(record.dtype).bits : 0;
   if (bits % 8 != 0 || !checked_nbytes(record.dtype, shape)) refuse("they do not fill whole bytes");
   record.offset += static_cast<std::uint64_t>(bits / 8);
   record.shape = shape;

@@ -39,6 +39,15 @@ void ScatteredWriter::write(std::uint64_t offset, std::span<const std::byte> byt
   });
 }
 
+void ScatteredWriter::flush() {
+  for (std::uint64_t start = 0; const Block& block : blocks_) {
+    if (block.buffer)
+      file_.file_system().write_all(file_.file(), start,
+                                    block.buffer->bytes().first(std::min(block_size, size_ - start)));
+    start += block_size;
+  }
+}
+
 /// Null if the bytes go straight to the file.
 std::shared_ptr<Mapping> ScatteredWriter::buffer_for(Block& block, std::size_t length) {
   const std::lock_guard lock(mutex_);

@@ -28,6 +28,8 @@ class ScatteredWriter {
   std::uint64_t size() const { return size_; }
   /// Once for each piece. All is written once the last call has returned.
   void write(std::uint64_t offset, std::span<const std::byte> bytes);
+  /// For a file that will not be finished: writes what has been gathered. No `write` may be under way.
+  void flush();
 
  private:
   static constexpr std::size_t block_size = 2 << 20;

@@ -66,6 +66,12 @@ StagedFile StagedFile::inside(FileSystem& file_system, const std::string& direct
           std::move(destination)};
 }
 
+StagedFile StagedFile::lasting(FileSystem& file_system, const std::string& path, std::string destination) {
+  StagedFile staged(file_system, file_system.create(path), std::move(destination));
+  staged.owner_.reset();
+  return staged;
+}
+
 StagedFile StagedFile::beside(FileSystem& file_system, const std::string& destination) {
   const std::string target = follow_links(destination);
   if (const std::optional<Status> existing = status(target); existing && !existing->is_regular()) {

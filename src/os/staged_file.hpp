@@ -12,6 +12,8 @@ class StagedFile {
  public:
   /// In a directory that someone else sweeps.
   static StagedFile inside(FileSystem& file_system, const std::string& directory, std::string destination);
+  /// As `inside`, under a name of the caller's, and left there if it is not published.
+  static StagedFile lasting(FileSystem& file_system, const std::string& path, std::string destination);
   /// Next to the destination, clearing away what a killed writer left there. A link is followed.
   static StagedFile beside(FileSystem& file_system, const std::string& destination);
 

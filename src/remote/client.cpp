@@ -61,9 +61,12 @@ RootPtr Client::root(const Call& call) {
 
 RootPtr Client::require_root(const Call& call) {
   RootPtr found = root(call);
-  if (!found)
-    throw NotFoundError(cat("there is no remote at ", quote(location()), "; the first push creates one"));
+  if (!found) throw_absent();
   return found;
+}
+
+void Client::throw_absent() const {
+  throw NotFoundError(cat("there is no remote at ", quote(location()), "; the first push creates one"));
 }
 
 void Client::note(RootPtr root) {
@@ -115,6 +118,18 @@ Located Client::locate(const Call& call, const Root& root, const ParsedRef& ref)
 Located Client::locate(const Call& call, const std::string& ref) {
   const ParsedRef parsed = parse_ref(ref);
   return reading(call, [&](const RootPtr& root) { return locate(call, *root, parsed); });
+}
+
+Located Client::locate_again(const Call& call, const std::string& ref) {
+  try {
+    const RootPtr known = memory_.lock()->root;
+    if (known) return locate(call, *known, parse_ref(ref));
+  } catch (const NotFoundError&) {
+    // It may be newer than that root.
+  } catch (const MissingObject&) {
+    // That root is older than a gc.
+  }
+  return locate(call, ref);
 }
 
 std::shared_ptr<const RemoteManifest> Client::manifest(const Call& call, const Digest& id,

@@ -39,6 +39,7 @@ class Client {
   RootPtr root(const Call& call);
   /// Throws `NotFoundError` if there is no remote.
   RootPtr require_root(const Call& call);
+  [[noreturn]] void throw_absent() const;
   /// For a root that this process has just written.
   void note(RootPtr root);
   /// Whether this process has found the server's conditional writes sound.
@@ -68,6 +69,8 @@ class Client {
 
   Located locate(const Call& call, const Root& root, const ParsedRef& ref);
   Located locate(const Call& call, const std::string& ref);
+  /// For a ref that always names the same version: from the last root, with no request, if that has it.
+  Located locate_again(const Call& call, const std::string& ref);
   Version resolve(const Call& call, const std::string& ref) { return locate(call, ref).version; }
   Digest identity(const Call& call) { return require_root(call)->identity; }
 

@@ -31,7 +31,9 @@ std::string probe_once(const Call& call, Backend& backend, const std::string& ke
   char& digit = wrong[wrong.size() / 2];
   digit = digit == '1' ? '2' : '1';
   std::array<bool, 2> taken{};
-  call.together(2, 2, [&](const Call& branch, std::size_t i) { taken[i] = put(branch, i == 0 ? "" : wrong).has_value(); });
+  call.together(2, 2, [&](const Call& branch, std::size_t i) {
+    taken[i] = put(branch, i == 0 ? "" : wrong).has_value();
+  });
   if (taken[0]) return "overwrote an object in spite of If-None-Match";
   if (taken[1]) return "overwrote an object in spite of If-Match";
   return put(call, *tag) ? "" : "refused an If-Match that was right";
@@ -111,9 +113,10 @@ class Swap {
       }
       if (failure) std::rethrow_exception(failure);
       if (refusals == most_idle_refusals) {
-        throw RemoteError(cat("the server of ", quote(client_.backend().endpoint()), " keeps refusing to replace ",
-                              "a root that has not changed; if a cache stands before it, have that pass 'root' by"),
-                          412, "PreconditionFailed");
+        throw RemoteError(
+            cat("the server of ", quote(client_.backend().endpoint()), " keeps refusing to replace ",
+                "a root that has not changed; if a cache stands before it, have that pass 'root' by"),
+            412, "PreconditionFailed");
       }
       // The same bytes again, so that at most one copy lands, however late.
       call_.pause(std::chrono::milliseconds(20 << refusals));
@@ -125,8 +128,9 @@ class Swap {
     try {
       return client_.require_root(failure ? call_.in_a_hurry() : call_);
     } catch (const RemoteError& error) {
-      throw RemoteError(cat(error.what(), ". The change may have been made all the same; look before you undo it"),
-                        error.status(), error.code());
+      throw RemoteError(
+          cat(error.what(), ". The change may have been made all the same; look before you undo it"),
+          error.status(), error.code());
     }
   }
 
@@ -172,9 +176,11 @@ RootPtr create_remote(const Call& call, Client& client) {
     if (RootPtr rival = client.root(call)) return rival;
     call.pause(std::chrono::milliseconds(20 << reads));
   }
-  if (!orphaned) throw RemoteError(cat("the root of ", quote(client.location()), " could not be created; try again"));
+  if (!orphaned)
+    throw RemoteError(cat("the root of ", quote(client.location()), " could not be created; try again"));
   // Under a new root, gc would take all of them for litter.
-  throw CorruptError(cat(quote(origin_of(backend, Root::key)), " is missing, though the remote holds models; ",
+  throw CorruptError(cat(quote(origin_of(backend, Root::key)),
+                         " is missing, though the remote holds models; ",
                          "restore it from a copy, or empty the remote to give them up"));
 }
 

@@ -44,7 +44,12 @@ class Download {
   using Take = std::function<bool(std::size_t, std::span<const std::byte>)>;
 
   Download(const Call& call, std::span<const Route> routes, LocalChunks* local, const Take& take)
-      : arrivals(routes.size()), call_(call), routes_(routes), local_(local), take_(take), awaited_(routes.size()) {
+      : arrivals(routes.size()),
+        call_(call),
+        routes_(routes),
+        local_(local),
+        take_(take),
+        awaited_(routes.size()) {
     for (std::size_t route = 0; route < routes.size(); ++route) {
       firsts_.push_back(route_of_.size());
       route_of_.insert(route_of_.end(), routes[route].pieces.size(), route);
@@ -61,9 +66,9 @@ class Download {
     const auto fail = [&](std::size_t piece, PieceReader::Fault fault) {
       {
         const std::lock_guard lock(mutex_);
-        arrivals[route_of_[piece]] = {
-            fault == PieceReader::Fault::damaged ? Arrival::Outcome::damaged_piece : Arrival::Outcome::missing_pack,
-            piece - firsts_[route_of_[piece]]};
+        arrivals[route_of_[piece]] = {fault == PieceReader::Fault::damaged ? Arrival::Outcome::damaged_piece
+                                                                           : Arrival::Outcome::missing_pack,
+                                      piece - firsts_[route_of_[piece]]};
       }
       settle(piece);
     };
@@ -87,8 +92,9 @@ class Download {
     const std::vector<Piece>& pieces = routes_[route].pieces;
     const Piece& deepest = pieces.back();
     const bool starts_raw = deepest.form == coding::Form::raw;
-    const PieceReader::Bytes memory =
-        starts_raw ? std::move(bytes.back()) : std::make_unique_for_overwrite<std::byte[]>(deepest.raw_length);
+    const PieceReader::Bytes memory = starts_raw
+                                          ? std::move(bytes.back())
+                                          : std::make_unique_for_overwrite<std::byte[]>(deepest.raw_length);
     const std::span chunk(memory.get(), deepest.raw_length);
     // The host's chunk may only look like the base, which the result's hash will show.
     if (deepest.is_delta() && !local_->read(deepest.base.digest, chunk)) return Arrival::Outcome::wrong_base;

@@ -37,8 +37,9 @@ struct Arrival {
   std::size_t piece = 0;
 };
 
-/// Fetches the routes' pieces, decodes them and checks each chunk's SHA-256, all at once and in bounded memory.
-/// `take` has the position of a route and its chunk, on any thread, and says whether that was the one meant.
+/// Fetches the routes' pieces, decodes them and checks each chunk's SHA-256, all at once and in bounded
+/// memory. `take` has the position of a route and its chunk, on any thread, and says whether that was the one
+/// meant.
 std::vector<Arrival> download(const Call& call, Backend& backend, std::span<const Route> routes,
                               LocalChunks* local,
                               const std::function<bool(std::size_t, std::span<const std::byte>)>& take);

@@ -47,7 +47,8 @@ Piece PackWriter::add(Piece piece, std::span<const std::byte> bytes, std::uint64
 }
 
 void PackWriter::send() {
-  const auto connections = static_cast<unsigned>(std::clamp<std::uint64_t>(expected_ / pack_size() / 8, 3, 10));
+  const auto connections =
+      static_cast<unsigned>(std::clamp<std::uint64_t>(expected_ / pack_size() / 8, 3, 10));
   wait_until_at_most(net::connection_count(connections) - 1);
   auto upload = [this, pack = Pack{key_, static_cast<std::uint32_t>(filled_)}, progress = progress_,
                  memory = std::exchange(memory_, {}), pieces = std::exchange(pieces_, {})]() mutable {
@@ -62,7 +63,8 @@ void PackWriter::send() {
     std::int64_t sent = 0;
     std::int64_t shown = 0;
     const auto on_sent = [&](std::int64_t more) {
-      const auto due = static_cast<std::int64_t>(static_cast<double>(sent += more) / pack.size * static_cast<double>(progress));
+      const auto due = static_cast<std::int64_t>(static_cast<double>(sent += more) / pack.size *
+                                                 static_cast<double>(progress));
       call_.advance(due - std::exchange(shown, due));
     };
     backend_.put(call_, pack.key.path(Kind::pack), {bytes.data, pack.size}, on_sent);

@@ -20,7 +20,8 @@ std::uint64_t end_of(const Piece& piece) {
   return std::uint64_t{piece.offset} + piece.length;
 }
 
-void cut_stretches(const std::vector<Piece>& pieces, std::span<std::size_t> group, std::vector<Stretch>& out) {
+void cut_stretches(const std::vector<Piece>& pieces, std::span<std::size_t> group,
+                   std::vector<Stretch>& out) {
   // Packs in the order of their first use, which keeps a model's bytes arriving from its start to its end.
   std::unordered_map<Key, std::size_t> order;
   std::vector<std::pair<std::pair<std::size_t, std::uint32_t>, std::size_t>> ranked;
@@ -30,18 +31,20 @@ void cut_stretches(const std::vector<Piece>& pieces, std::span<std::size_t> grou
   std::ranges::transform(ranked, group.begin(), [](const auto& item) { return item.second; });
 
   const auto follows = [&](const Piece& first, const Piece& last, const Piece& next) {
-    return next.pack == last.pack && next.offset >= end_of(last) && next.offset - end_of(last) <= widest_gap &&
-           end_of(next) - first.offset <= longest_request;
+    return next.pack == last.pack && next.offset >= end_of(last) &&
+           next.offset - end_of(last) <= widest_gap && end_of(next) - first.offset <= longest_request;
   };
   for (std::size_t first = 0, end = 1; first < group.size(); first = end++) {
-    while (end < group.size() && follows(pieces[group[first]], pieces[group[end - 1]], pieces[group[end]])) ++end;
+    while (end < group.size() && follows(pieces[group[first]], pieces[group[end - 1]], pieces[group[end]]))
+      ++end;
     out.emplace_back(group.subspan(first, end - first));
   }
 }
 
 }  // namespace
 
-void PieceReader::read(const Call& call, Backend& backend, const std::function<void(std::size_t, Bytes)>& take,
+void PieceReader::read(const Call& call, Backend& backend,
+                       const std::function<void(std::size_t, Bytes)>& take,
                        const std::function<void(std::size_t, Fault)>& fail) const {
   std::vector<std::size_t> positions(pieces.size());
   std::iota(positions.begin(), positions.end(), 0);
@@ -62,7 +65,8 @@ void PieceReader::read(const Call& call, Backend& backend, const std::function<v
       while (!part.empty() && !left.empty()) {
         const Piece& piece = pieces[left.front()];
         const bool in_gap = at < piece.offset;
-        const std::size_t length = std::min<std::uint64_t>(part.size(), (in_gap ? piece.offset : end_of(piece)) - at);
+        const std::size_t length =
+            std::min<std::uint64_t>(part.size(), (in_gap ? piece.offset : end_of(piece)) - at);
         if (at == piece.offset) bytes = std::make_unique_for_overwrite<std::byte[]>(piece.length);
         if (!in_gap) {
           std::ranges::copy(part.first(length), bytes.get() + (at - piece.offset));
@@ -86,8 +90,9 @@ void PieceReader::read(const Call& call, Backend& backend, const std::function<v
 
 std::string describe_fault(const Backend& backend, const Piece& piece, PieceReader::Fault fault) {
   const std::string pack = printable(origin_of(backend, piece.pack.path(Kind::pack)));
-  return cat("'", pack, fault == PieceReader::Fault::damaged ? "' is damaged" : "' is missing",
-             "; restore it from a copy, or remove the versions that verify names, run gc and push them again");
+  return cat(
+      "'", pack, fault == PieceReader::Fault::damaged ? "' is damaged" : "' is missing",
+      "; restore it from a copy, or remove the versions that verify names, run gc and push them again");
 }
 
 }  // namespace mstore::remote

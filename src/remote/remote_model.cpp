@@ -66,11 +66,12 @@ class RemoteModel::Fetch {
   /// Moves the chunks that have a route to the front of `left_`.
   std::vector<Route> plan() {
     const RouteRules rules{.is_held = [&](const ChunkName& base) { return is_held(base); },
-                           .is_shunned = [&](const Piece& piece) {
-                             const auto found = strikes_.find(piece.place());
-                             return lost_packs_.contains(piece.pack) ||
-                                    (found != strikes_.end() && found->second >= most_strikes);
-                           }};
+                           .is_shunned =
+                               [&](const Piece& piece) {
+                                 const auto found = strikes_.find(piece.place());
+                                 return lost_packs_.contains(piece.pack) ||
+                                        (found != strikes_.end() && found->second >= most_strikes);
+                               }};
     std::ranges::sort(left_);
     std::vector<Route> routes;
     std::vector<std::size_t> routed;
@@ -79,7 +80,8 @@ class RemoteModel::Fetch {
       const std::size_t number = order_.chunks[position];
       std::optional<Route> route;
       if (rounds_ < most_rounds)
-        route = cheapest_route(where_->holdings, manifest().hashes[number], manifest().lengths[number], rules);
+        route =
+            cheapest_route(where_->holdings, manifest().hashes[number], manifest().lengths[number], rules);
       (route ? routed : unrouted).push_back(position);
       if (route) routes.push_back(std::move(*route));
       if (position % 1024 == 1023) call_.report();
@@ -91,11 +93,13 @@ class RemoteModel::Fetch {
 
   /// Whether a chunk that would come whole has a delta that might lead to something that the host holds.
   bool wants_ancestry(const std::vector<Route>& routes) const {
-    return order_.local != nullptr && !where_->has_ancestry && std::ranges::any_of(routes, [&](const Route& route) {
-      const Piece& first = route.pieces.front();
-      return !route.pieces.back().is_delta() &&
-             std::ranges::any_of(where_->holdings.find(first.hash, first.raw_length), &Piece::is_delta);
-    });
+    return order_.local != nullptr && !where_->has_ancestry &&
+           std::ranges::any_of(routes, [&](const Route& route) {
+             const Piece& first = route.pieces.front();
+             return !route.pieces.back().is_delta() &&
+                    std::ranges::any_of(where_->holdings.find(first.hash, first.raw_length),
+                                        &Piece::is_delta);
+           });
   }
 
   void read_ancestry() {
@@ -135,10 +139,12 @@ class RemoteModel::Fetch {
       const auto known = causes_.find(left_.back());
       std::string cause = known != causes_.end() ? known->second : where_->problem;
       if (cause.empty()) {
-        cause = cat(quote(manifest().catalog.description.origin), " is damaged: it gives no way to make the chunk ",
-                    manifest().hashes[order_.chunks[left_.back()]].hex(), " within the limits of depth and size");
+        cause = cat(
+            quote(manifest().catalog.description.origin), " is damaged: it gives no way to make the chunk ",
+            manifest().hashes[order_.chunks[left_.back()]].hex(), " within the limits of depth and size");
       }
-      if (!order_.on_damage) throw CorruptError(cat("cannot read ", quote(where_->located.version.ref()), ": ", cause));
+      if (!order_.on_damage)
+        throw CorruptError(cat("cannot read ", quote(where_->located.version.ref()), ": ", cause));
       order_.on_damage(left_.back(), cause);
     }
   }
@@ -150,9 +156,9 @@ class RemoteModel::Fetch {
       for (const Piece& piece : route.pieces) bytes += piece.length;
     }
     call_.expect(bytes);
-    const std::vector<Arrival> arrivals =
-        download(call_, backend_, routes, order_.local,
-                 [&](std::size_t i, std::span<const std::byte> chunk) { return order_.take(left_[i], chunk); });
+    const std::vector<Arrival> arrivals = download(
+        call_, backend_, routes, order_.local,
+        [&](std::size_t i, std::span<const std::byte> chunk) { return order_.take(left_[i], chunk); });
 
     std::vector<std::size_t> failed;
     std::vector<Key> missing;
@@ -198,8 +204,7 @@ class RemoteModel::Fetch {
   std::uint64_t moved_ = 0;
 };
 
-RemoteModel::RemoteModel(const Call& call, Client& client, Located located)
-    : client_(client) {
+RemoteModel::RemoteModel(const Call& call, Client& client, Located located) : client_(client) {
   manifest_ = find(call, std::move(located))->manifest;
 }
 

@@ -24,7 +24,8 @@ class ChunkSet {
     const std::uint64_t first = manifest_.catalog.description.storage(range.storage).first_chunk();
     const std::uint64_t end = range.length > 0 ? chunk_count(range.offset + range.length) : 0;
     for (std::uint64_t index = range.offset / chunk_size; index < end; ++index) {
-      if (manifest_.is_zero(first + index) || !is_wanted(first + index) || !added_.insert(first + index).second)
+      if (manifest_.is_zero(first + index) || !is_wanted(first + index) ||
+          !added_.insert(first + index).second)
         continue;
       const auto [known, fresh] = positions_.try_emplace(manifest_.hashes[first + index], numbers_.size());
       if (fresh) numbers_.push_back(first + index);
@@ -87,7 +88,8 @@ class RemoteSource final : public Source, public std::enable_shared_from_this<Re
   bool is_remote() const override { return true; }
 
   StorageData data(std::uint32_t storage) const override {
-    return {description_.storage(storage).size(), nullptr, std::make_shared<Reader>(shared_from_this(), storage)};
+    return {description_.storage(storage).size(), nullptr,
+            std::make_shared<Reader>(shared_from_this(), storage)};
   }
 
   std::optional<FileRange> locate(std::uint32_t, std::uint64_t, std::uint64_t) const override { return {}; }
@@ -96,7 +98,7 @@ class RemoteSource final : public Source, public std::enable_shared_from_this<Re
     Sizes sizes;
     std::unordered_set<Sha256> seen;
     for (std::size_t i = 0; i < manifest().hashes.size(); ++i) {
-      (manifest().is_zero(i)                    ? sizes.saved_by_zeros
+      (manifest().is_zero(i)                      ? sizes.saved_by_zeros
        : seen.insert(manifest().hashes[i]).second ? sizes.stored_bytes
                                                   : sizes.saved_by_equal_chunks) += manifest().lengths[i];
     }
@@ -105,7 +107,8 @@ class RemoteSource final : public Source, public std::enable_shared_from_this<Re
 
   Check check(std::span<const std::uint32_t> storages) const override {
     ChunkSet chunks(manifest());
-    for (const std::uint32_t storage : storages) chunks.add({storage, 0, description_.storage(storage).size()});
+    for (const std::uint32_t storage : storages)
+      chunks.add({storage, 0, description_.storage(storage).size()});
     Check result{.bytes = chunks.bytes()};
     chunks.fetch(
         model_, "verifying", [](const ChunkSet::Use&, std::span<const std::byte>) {},
@@ -117,7 +120,8 @@ class RemoteSource final : public Source, public std::enable_shared_from_this<Re
     ChunkSet chunks(manifest());
     {
       const auto memory = memory_.lock();
-      for (const Range& range : ranges) chunks.add(range, [&](std::uint64_t number) { return !memory->filled[number]; });
+      for (const Range& range : ranges)
+        chunks.add(range, [&](std::uint64_t number) { return !memory->filled[number]; });
     }
     chunks.fetch(model_, "pulling", [&](const ChunkSet::Use& use, std::span<const std::byte> bytes) {
       const std::uint64_t number = description_.storages[use.storage].first_chunk() + use.index;
@@ -165,7 +169,8 @@ class RemoteSource final : public Source, public std::enable_shared_from_this<Re
       const auto copy = [&](std::uint64_t index, std::span<const std::byte> chunk) {
         const std::uint64_t begin = std::max(read.offset, index * chunk_size);
         const std::uint64_t end = std::min(read.offset + read.out.size(), index * chunk_size + chunk.size());
-        std::ranges::copy(chunk.subspan(begin - index * chunk_size, end - begin), &read.out[begin - read.offset]);
+        std::ranges::copy(chunk.subspan(begin - index * chunk_size, end - begin),
+                          &read.out[begin - read.offset]);
       };
       std::ranges::fill(read.out, std::byte{0});
       ChunkSet chunks(manifest());
@@ -176,8 +181,9 @@ class RemoteSource final : public Source, public std::enable_shared_from_this<Re
         copy(index, {memory->storages[read.storage].data + index * chunk_size, manifest().lengths[number]});
         return false;
       });
-      chunks.fetch(model_, "pulling",
-                   [&](const ChunkSet::Use& use, std::span<const std::byte> bytes) { copy(use.index, bytes); });
+      chunks.fetch(model_, "pulling", [&](const ChunkSet::Use& use, std::span<const std::byte> bytes) {
+        copy(use.index, bytes);
+      });
     }
   }
 

@@ -4,8 +4,9 @@
 
 namespace mstore {
 
-CopyNumbering::CopyNumbering(std::span<const Commit> source, std::span<const Commit> destination)
-    : source_(source) {
+CopyNumbering::CopyNumbering(std::span<const Commit> source, std::span<const Commit> destination,
+                             Numbers numbers)
+    : source_(source), numbers_(numbers) {
   rank_source();
   for (const Commit& commit : destination) {
     shared_rank_ = std::max(shared_rank_, rank(commit));
@@ -88,6 +89,7 @@ CopyNumbering::Outcome CopyNumbering::enter(History& destination, std::span<cons
         commit = destination.insert(arrival);
       } else {
         if (!older) restore_newest();
+        if (!older && numbers_ == Numbers::own) destination.reserve_numbers(arrival.number - 1);
         if (older && !displaced) displaced = destination.commits().back();
         commit = destination.append(arrival.id, arrival.created, arrival.bytes_added);
       }

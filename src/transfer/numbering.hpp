@@ -8,12 +8,16 @@
 
 namespace mstore {
 
-/// Gives the versions that one `copy` brings their numbers in the destination's history, so that the name's
-/// newest never goes back in time. A version is known across stores by its id and creation time.
+/// Gives the versions that one `copy` or `push` brings their numbers in the destination's history, so that
+/// the name's newest never goes back in time. A version is known across stores by its id and creation time.
 class CopyNumbering {
  public:
+  /// What a newer version gets: always the next number, or its own if that is above the counter.
+  enum class Numbers : std::uint8_t { next, own };
+
   /// The whole histories, as the call found them. `source` must outlive it, and not be empty.
-  CopyNumbering(std::span<const Commit> source, std::span<const Commit> destination);
+  CopyNumbering(std::span<const Commit> source, std::span<const Commit> destination,
+                Numbers numbers = Numbers::next);
 
   /// Orders the source's versions, oldest first.
   using Rank = std::pair<std::uint64_t, std::int64_t>;
@@ -39,6 +43,7 @@ class CopyNumbering {
   bool stands_in_source(const Commit& commit) const;
 
   std::span<const Commit> source_;
+  Numbers numbers_;
   std::map<Identity, Rank> ranks_;
   /// The latest that the destination had of the source's versions, by place and by the clock.
   Rank shared_rank_;

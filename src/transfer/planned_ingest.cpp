@@ -7,10 +7,11 @@
 namespace mstore {
 
 PlannedIngest::PlannedIngest(const StoreDirectory& store, const Plan& plan,
-                             std::function<void(std::uint64_t)> on_progress)
+                             std::function<void(std::uint64_t)> on_progress, const LastingStage* lasting)
     : context_(store.context()),
       plan_(plan),
       on_progress_(std::move(on_progress)),
+      lasting_(lasting),
       filling_(plan.segments.size()),
       finished_(store) {
   std::unordered_map<Digest, std::size_t> positions;
@@ -36,7 +37,11 @@ void PlannedIngest::fill(ChunkSource& source, std::span<const WantedChunk> wante
   try {
     source.fetch(wanted, *this);
   } catch (const Cancelled&) {
+    keep_what_landed();
     if (!failure_) throw;
+  } catch (...) {
+    keep_what_landed();
+    throw;
   }
   // Also if the source kept it to itself.
   if (failure_) std::rethrow_exception(failure_);
@@ -44,6 +49,16 @@ void PlannedIngest::fill(ChunkSource& source, std::span<const WantedChunk> wante
   for (std::size_t i = 0; i < wanted.size(); ++i) {
     if (!arrived_[i])
       throw CorruptError(cat("the chunk ", wanted[i].digest.hex(), " never arrived; try again"));
+  }
+}
+
+void PlannedIngest::keep_what_landed() noexcept {
+  try {
+    for (const Filling& filling : filling_) {
+      if (lasting_ != nullptr && filling.writer) filling.writer->flush();
+    }
+  } catch (const Error&) {
+    // It will be fetched again.
   }
 }
 
@@ -77,9 +92,11 @@ void PlannedIngest::write(const Target& target, std::span<const std::byte> bytes
   const Plan::NewSegment& planned = plan_.segments[target.segment];
   Filling& filling = filling_[target.segment];
   std::unique_lock lock(mutex_);
-  if (!filling.writer)
-    filling.writer =
-        std::make_unique<PlannedSegmentWriter>(planned.id, finished_.stage(planned.id), planned.chunks);
+  if (!filling.writer) {
+    filling.writer = std::make_unique<PlannedSegmentWriter>(
+        planned.id, lasting_ != nullptr ? lasting_->stage(planned.id) : finished_.stage(planned.id),
+        planned.chunks);
+  }
   PlannedSegmentWriter& writer = *filling.writer;
   lock.unlock();
   writer.write(target.chunk, bytes);

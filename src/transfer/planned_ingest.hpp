@@ -7,6 +7,7 @@
 #include "arena/plan.hpp"
 #include "store/new_segments.hpp"
 #include "transfer/chunk_source.hpp"
+#include "transfer/leftovers.hpp"
 
 namespace mstore {
 
@@ -16,9 +17,10 @@ namespace mstore {
 /// *finished* by whichever brings its last.
 class PlannedIngest final : private ChunkReceiver {
  public:
-  /// `plan` must outlive it. `on_progress` is told, on any thread, how many bytes have landed.
-  PlannedIngest(const StoreDirectory& store, const Plan& plan,
-                std::function<void(std::uint64_t)> on_progress);
+  /// `plan` must outlive it. `on_progress` is told, on any thread, how many bytes have landed. With a
+  /// `lasting` stage, what has landed outlasts a failure.
+  PlannedIngest(const StoreDirectory& store, const Plan& plan, std::function<void(std::uint64_t)> on_progress,
+                const LastingStage* lasting = nullptr);
 
   /// Each distinct chunk that the plan writes, in the catalog's order.
   const std::vector<WantedChunk>& needed() const { return needed_; }
@@ -41,6 +43,7 @@ class PlannedIngest final : private ChunkReceiver {
   void take(std::span<const ArrivingChunk> chunks) override;
   void report() override { on_progress_(bytes_landed_); }
 
+  void keep_what_landed() noexcept;
   void land(const ArrivingChunk& chunk);
   void write(const Target& target, std::span<const std::byte> bytes);
 
@@ -48,6 +51,7 @@ class PlannedIngest final : private ChunkReceiver {
   const Context context_;
   const Plan& plan_;
   const std::function<void(std::uint64_t)> on_progress_;
+  const LastingStage* const lasting_;
   std::vector<WantedChunk> needed_;
   /// By the number of a needed chunk.
   std::unordered_multimap<std::size_t, Target> targets_;

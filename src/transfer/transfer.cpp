@@ -36,12 +36,15 @@ class OwnChunks final : public ReadingSource {
 }  // namespace
 
 Transfer::Receipt Transfer::receive(const Catalog& catalog, ChunkSource& source,
-                                    const std::optional<Digest>& previous) {
+                                    const std::optional<Digest>& previous, const Proof& proof) {
   const StoreDirectory& store = lock_.store();
   catalog.check_id();
+  const bool from_afar = !proof.hashes.empty();
+  if (from_afar) adopt_leftovers(lock_, catalog);
   const Placement existing = existing_placement(store, catalog);
   const Held held = held_.find(
-      catalog, existing.empty() ? places_in(store, previous, catalog.shapes(), catalog.digests) : existing);
+      catalog, existing.empty() ? places_in(store, previous, catalog.shapes(), catalog.digests) : existing,
+      proof);
   if (!existing.empty() && std::ranges::equal(held, existing)) {
     // The manifest may be that of a writer who was killed before this sync.
     store.file_system().sync_directory(store.manifests());
@@ -49,8 +52,19 @@ Transfer::Receipt Transfer::receive(const Catalog& catalog, ChunkSource& source,
   }
 
   const Plan plan = Plan::make(catalog, held, store.context().environment());
-  PlannedIngest ingest(store, plan,
-                       [&](std::uint64_t done) { store.context().report({"saving", done, plan.new_bytes}); });
+  std::optional<LastingStage> lasting;
+  if (from_afar) {
+    // A held chunk that was taken on trust is about to be copied, and if it has rotted it must be fetched.
+    std::vector<std::size_t> written;
+    for (const Plan::NewSegment& segment : plan.segments)
+      written.insert(written.end(), segment.numbers.begin(), segment.numbers.end());
+    if (!held_.confirm(catalog, held, written, proof)) return receive(catalog, source, previous, proof);
+    lasting.emplace(store);
+  }
+  const auto on_progress = [&](std::uint64_t done) {
+    if (!from_afar) store.context().report({"saving", done, plan.new_bytes});
+  };
+  PlannedIngest ingest(store, plan, on_progress, lasting ? &*lasting : nullptr);
   Receipt receipt{.bytes_added = plan.new_bytes};
   std::vector<WantedChunk> missing;
   std::vector<WantedChunk> stored_again;
@@ -65,7 +79,7 @@ Transfer::Receipt Transfer::receive(const Catalog& catalog, ChunkSource& source,
   std::future<void> indexing = ingest.segments().publish(held_.index());
   commit_model(lock_, catalog, plan.placement);
   indexing.get();
-  held_.add(plan);
+  held_.add(plan, proof);
   return receipt;
 }
 

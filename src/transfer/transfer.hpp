@@ -22,10 +22,13 @@ class Transfer {
   /// Makes the model whole and durable in the store, asking `source` only for the chunks that are missing or
   /// damaged there. It checks the catalog's id and every chunk's hash. The caller makes it a version, under
   /// `lock`.
-  /// `previous` is the model in the store that it most likely follows.
-  Receipt receive(const Catalog& catalog, ChunkSource& source, const std::optional<Digest>& previous = {});
+  /// `previous` is the model in the store that it most likely follows. With a `proof`, the source checks the
+  /// SHA-256 of what it gives and shows its own progress, and what it gave outlasts a failure.
+  Receipt receive(const Catalog& catalog, ChunkSource& source, const std::optional<Digest>& previous = {},
+                  const Proof& proof = {});
 
   ChangeLock& lock() { return lock_; }
+  HeldChunks& held() { return held_; }
 
  private:
   ChangeLock lock_;

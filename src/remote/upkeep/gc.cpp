@@ -33,13 +33,15 @@ class RemoteCollector {
     call_.begin("surveying");
     listed_under_ = root;
     listed_ = list_objects(call_, backend_);
-    const auto grace = static_cast<Stamp>(std::min<std::int64_t>(options_.grace.count(), INT64_MAX / 1'000'000));
+    const auto grace =
+        static_cast<Stamp>(std::min<std::int64_t>(options_.grace.count(), INT64_MAX / 1'000'000));
     now_ = stamp_now(backend_);
     expiry_ = now_ - std::min(now_, grace * 1'000'000);
     // With no grace, nothing that is there is too young, though clocks differ a little.
     for (const auto& object : listed_) {
       const Stamp stamp = object.first.second.stamp;
-      if (grace == 0 && stamp <= std::max(now_, root->floor) + clock_slack) expiry_ = std::max(expiry_, stamp + 1);
+      if (grace == 0 && stamp <= std::max(now_, root->floor) + clock_slack)
+        expiry_ = std::max(expiry_, stamp + 1);
     }
 
     if (options_.dry_run) {
@@ -58,7 +60,8 @@ class RemoteCollector {
   bool is_lost(const Root& root, const Pack& pack) {
     const auto found = listed_.find({Kind::pack, pack.key});
     if (found != listed_.end() && found->second >= pack.size) return false;
-    if (root.counter == listed_under_->counter && root.identity == listed_under_->identity) suspects_.insert(pack.key);
+    if (root.counter == listed_under_->counter && root.identity == listed_under_->identity)
+      suspects_.insert(pack.key);
     return suspects_.contains(pack.key);
   }
 
@@ -84,7 +87,8 @@ class RemoteCollector {
     }
     if (changed || root.indexes.size() > 1) {
       std::erase_if(needed_, [&](const ObjectName& object) {
-        return object.first == Kind::index && std::ranges::count(root.indexes, object.second, &Reference::key) > 0;
+        return object.first == Kind::index &&
+               std::ranges::count(root.indexes, object.second, &Reference::key) > 0;
       });
       write_indexes(next);
       choose_doomed(floor);
@@ -142,7 +146,8 @@ class RemoteCollector {
     std::vector<std::pair<Digest, ModelRecord*>> stale;
     for (const auto& [name, history] : survey_.histories) {
       for (const auto& [id, record] : history.models) {
-        if (options_.dry_run || std::ranges::none_of(survey_.models.at(record.manifest.key).packs, is_leaving)) {
+        if (options_.dry_run ||
+            std::ranges::none_of(survey_.models.at(record.manifest.key).packs, is_leaving)) {
           needed_.emplace(Kind::manifest, record.manifest.key);
           continue;
         }
@@ -153,8 +158,9 @@ class RemoteCollector {
     call_.together(stale.size(), net::connection_count(8), [&](const Call& branch, std::size_t i) {
       ModelRecord& record = *stale[i].second;
       const auto manifest = client_.manifest(branch, stale[i].first, record);
-      record.manifest = upload(branch, Kind::manifest,
-                               RemoteManifest::encode(manifest->catalog, manifest->hashes, kept_), next.floor);
+      record.manifest =
+          upload(branch, Kind::manifest, RemoteManifest::encode(manifest->catalog, manifest->hashes, kept_),
+                 next.floor);
     });
     for (auto& [name, history] : rewritten)
       next.names.at(name).history = upload(call_, Kind::history, history.encode(), next.floor);
@@ -168,18 +174,18 @@ class RemoteCollector {
       if (needed_.emplace(Kind::pack, pack.key).second) report_.dead_bytes += pack.table_offset;
     };
     const bool expired = std::erase_if(next.retired, [&](const Root::Retired& retired) {
-      if (retired.since <= expiry_ || options_.grace.count() == 0) return true;
-      try {
-        const Object object = Object::fetch(call_, backend_, Kind::index, retired.index);
-        const PieceTable table = PieceTable::of_index(object);
-        std::ranges::for_each(table.packs(), spare);
-      } catch (const CorruptError&) {
-        // No version needs them.
-        return true;
-      }
-      needed_.emplace(Kind::index, retired.index.key);
-      return false;
-    }) > 0;
+                           if (retired.since <= expiry_ || options_.grace.count() == 0) return true;
+                           try {
+                             const Object object = Object::fetch(call_, backend_, Kind::index, retired.index);
+                             const PieceTable table = PieceTable::of_index(object);
+                             std::ranges::for_each(table.packs(), spare);
+                           } catch (const CorruptError&) {
+                             // No version needs them.
+                             return true;
+                           }
+                           needed_.emplace(Kind::index, retired.index.key);
+                           return false;
+                         }) > 0;
     if (leaving_.empty() || options_.grace.count() == 0) return expired;
     PieceTableBuilder builder;
     for (const auto& pack : leaving_) {

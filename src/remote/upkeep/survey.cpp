@@ -34,12 +34,13 @@ void Survey::read_histories(const Root& root) {
     if (!histories.contains(entry.first)) unread.push_back(entry.first);
   }
   std::mutex mutex;
-  call_.together(unread.size(), net::connection_count(survey_connections), [&](const Call& branch, std::size_t i) {
-    RemoteHistory history = client_.history(branch, root, unread[i]);
-    const std::lock_guard lock(mutex);
-    histories.emplace(unread[i], std::move(history));
-    history_keys_[unread[i]] = root.names.at(unread[i]).history.key;
-  });
+  call_.together(unread.size(), net::connection_count(survey_connections),
+                 [&](const Call& branch, std::size_t i) {
+                   RemoteHistory history = client_.history(branch, root, unread[i]);
+                   const std::lock_guard lock(mutex);
+                   histories.emplace(unread[i], std::move(history));
+                   history_keys_[unread[i]] = root.names.at(unread[i]).history.key;
+                 });
 }
 
 void Survey::read_manifests() {
@@ -50,20 +51,22 @@ void Survey::read_manifests() {
     }
   }
   std::mutex mutex;
-  call_.together(unread.size(), net::connection_count(survey_connections), [&](const Call& branch, std::size_t i) {
-    const auto manifest = client_.manifest(branch, unread[i].first, unread[i].second);
-    Model model{manifest->catalog.description.logical_bytes()};
-    const std::lock_guard lock(mutex);
-    for (const Pack& pack : manifest->pieces.packs()) named_packs_[model.packs.emplace_back(pack.key)] = pack;
-    for (std::size_t number = 0; number < manifest->hashes.size(); ++number) {
-      if (manifest->is_zero(number)) continue;
-      const std::pair chunk(manifest->hashes[number], manifest->lengths[number]);
-      const auto [known, fresh] = chunk_positions_.try_emplace(chunk, chunks_.size());
-      if (fresh) chunks_.push_back(chunk);
-      model.chunks.push_back(known->second);
-    }
-    models[unread[i].second.manifest.key] = std::move(model);
-  });
+  call_.together(unread.size(), net::connection_count(survey_connections),
+                 [&](const Call& branch, std::size_t i) {
+                   const auto manifest = client_.manifest(branch, unread[i].first, unread[i].second);
+                   Model model{manifest->catalog.description.logical_bytes()};
+                   const std::lock_guard lock(mutex);
+                   for (const Pack& pack : manifest->pieces.packs())
+                     named_packs_[model.packs.emplace_back(pack.key)] = pack;
+                   for (std::size_t number = 0; number < manifest->hashes.size(); ++number) {
+                     if (manifest->is_zero(number)) continue;
+                     const std::pair chunk(manifest->hashes[number], manifest->lengths[number]);
+                     const auto [known, fresh] = chunk_positions_.try_emplace(chunk, chunks_.size());
+                     if (fresh) chunks_.push_back(chunk);
+                     model.chunks.push_back(known->second);
+                   }
+                   models[unread[i].second.manifest.key] = std::move(model);
+                 });
 }
 
 void Survey::read_indexes(const Root& root) {
@@ -72,15 +75,17 @@ void Survey::read_indexes(const Root& root) {
   for (const Reference& index : root.indexes) {
     if (!indexes_.contains(index.key)) unread.push_back(index);
   }
-  call_.together(unread.size(), net::connection_count(survey_connections), [&](const Call& branch, std::size_t i) {
-    try {
-      PieceTable table = PieceTable::of_index(Object::fetch(branch, client_.backend(), Kind::index, unread[i]));
-      const std::lock_guard lock(mutex);
-      indexes_.emplace(unread[i].key, std::move(table));
-    } catch (const CorruptError&) {
-      // The packs' own tables say all that it did.
-    }
-  });
+  call_.together(
+      unread.size(), net::connection_count(survey_connections), [&](const Call& branch, std::size_t i) {
+        try {
+          PieceTable table =
+              PieceTable::of_index(Object::fetch(branch, client_.backend(), Kind::index, unread[i]));
+          const std::lock_guard lock(mutex);
+          indexes_.emplace(unread[i].key, std::move(table));
+        } catch (const CorruptError&) {
+          // The packs' own tables say all that it did.
+        }
+      });
   holdings = {};
   needs_new_index = false;
   for (const Reference& index : root.indexes) {
@@ -103,11 +108,12 @@ void Survey::read_unlisted_packs(const std::function<bool(const Pack&)>& is_lost
     }
   }
   std::mutex mutex;
-  call_.together(unlisted.size(), net::connection_count(survey_connections), [&](const Call& branch, std::size_t i) {
-    PieceTable table = PieceTable::fetch(branch, client_.backend(), unlisted[i]);
-    const std::lock_guard lock(mutex);
-    holdings.add(std::move(table));
-  });
+  call_.together(unlisted.size(), net::connection_count(survey_connections),
+                 [&](const Call& branch, std::size_t i) {
+                   PieceTable table = PieceTable::fetch(branch, client_.backend(), unlisted[i]);
+                   const std::lock_guard lock(mutex);
+                   holdings.add(std::move(table));
+                 });
 }
 
 void Survey::mark() {
@@ -129,9 +135,9 @@ void Survey::mark() {
     if (!owners[chunk]) continue;
     const std::optional<Route> route = cheapest_route(holdings, chunks_[chunk].first, chunks_[chunk].second);
     if (!route) {
-      throw MissingObject(cat("a pack that ", quote(*first_owners[chunk]), " needs is missing from ",
-                              quote(client_.location()), " or cut short, so nothing was deleted; restore it, or ",
-                              "remove the versions that verify names"));
+      throw MissingObject(cat(
+          "a pack that ", quote(*first_owners[chunk]), " needs is missing from ", quote(client_.location()),
+          " or cut short, so nothing was deleted; restore it, or ", "remove the versions that verify names"));
     }
     raw_bytes += chunks_[chunk].second;
     for (const std::vector<Piece>& pieces : {route->pieces, useful_pieces(holdings, *route)}) {

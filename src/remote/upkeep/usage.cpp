@@ -36,7 +36,8 @@ RemoteUsageReport measure_usage(const Call& call, Client& client) {
     if (history.versions.size() == 0) continue;
     NameUsage usage{name, history.versions.size(), 0, exclusive[&name], exclusive[&name]};
     for (const Commit& commit : history.versions.commits())
-      add_saturating(usage.logical_bytes, survey.models.at(history.models.at(commit.id).manifest.key).logical_bytes);
+      add_saturating(usage.logical_bytes,
+                     survey.models.at(history.models.at(commit.id).manifest.key).logical_bytes);
     add_saturating(report.logical_bytes, usage.logical_bytes);
     report.names.push_back(usage);
   }

@@ -20,7 +20,8 @@ struct Subject {
 /// Reads all that one root leads to. A chunk that many versions share is decoded once.
 class RemoteVerifier {
  public:
-  RemoteVerifier(const Call& call, Client& client) : call_(call), client_(client), backend_(client.backend()) {}
+  RemoteVerifier(const Call& call, Client& client)
+      : call_(call), client_(client), backend_(client.backend()) {}
 
   VerifyReport run(const Root& root, const std::optional<ParsedRef>& ref) {
     call_.begin("verifying");
@@ -30,17 +31,21 @@ class RemoteVerifier {
     if (ref) guarded({}, [&] { add(client_.locate(call_, root, *ref)); });
 
     for (std::size_t first = 0; first < subjects_.size(); first += verify_connections)
-      check_batch(std::span(subjects_).subspan(first, std::min<std::size_t>(verify_connections, subjects_.size() - first)));
+      check_batch(std::span(subjects_).subspan(
+          first, std::min<std::size_t>(verify_connections, subjects_.size() - first)));
     check_other_pieces();
     check_tables();
     for (const Reference& index : ref ? std::vector<Reference>() : root.indexes) check_index(index);
-    for (const Root::Retired& retired : ref ? std::vector<Root::Retired>() : root.retired) check_index(retired.index);
+    for (const Root::Retired& retired : ref ? std::vector<Root::Retired>() : root.retired)
+      check_index(retired.index);
 
     for (Damage& damage : report_.damaged) {
       // Shorter first, so that v9 comes before v10.
-      std::ranges::sort(damage.versions, {},
-                        [](const std::string& name) { return std::pair<std::size_t, std::string_view>(name.size(), name); });
-      damage.versions.erase(std::unique(damage.versions.begin(), damage.versions.end()), damage.versions.end());
+      std::ranges::sort(damage.versions, {}, [](const std::string& name) {
+        return std::pair<std::size_t, std::string_view>(name.size(), name);
+      });
+      damage.versions.erase(std::unique(damage.versions.begin(), damage.versions.end()),
+                            damage.versions.end());
     }
     return std::move(report_);
   }
@@ -68,7 +73,8 @@ class RemoteVerifier {
   void add_versions(RemoteHistory history) {
     const std::vector<Commit>& commits = history.versions.commits();
     const std::vector<Version> versions = history.versions.versions(commits);
-    for (std::size_t i = 0; i < commits.size(); ++i) add({versions[i], commits[i], history.models.at(commits[i].id)});
+    for (std::size_t i = 0; i < commits.size(); ++i)
+      add({versions[i], commits[i], history.models.at(commits[i].id)});
   }
 
   void add(const Located& located) {
@@ -79,9 +85,11 @@ class RemoteVerifier {
 
   void check_batch(std::span<const Subject> batch) {
     std::vector<std::unique_ptr<RemoteModel>> models(batch.size());
-    call_.together(batch.size(), net::connection_count(verify_connections), [&](const Call& branch, std::size_t i) {
-      guarded(batch[i].refs, [&] { models[i] = std::make_unique<RemoteModel>(branch, client_, batch[i].located); });
-    });
+    call_.together(
+        batch.size(), net::connection_count(verify_connections), [&](const Call& branch, std::size_t i) {
+          guarded(batch[i].refs,
+                  [&] { models[i] = std::make_unique<RemoteModel>(branch, client_, batch[i].located); });
+        });
     for (std::size_t i = 0; i < batch.size(); ++i) {
       if (models[i]) guarded(batch[i].refs, [&] { check_model(*models[i], batch[i]); });
     }
@@ -98,14 +106,16 @@ class RemoteVerifier {
     std::vector<std::size_t> unchecked;
     std::set<Sha256> listed;
     for (std::size_t number = 0; number < manifest.hashes.size(); ++number) {
-      if (!manifest.is_zero(number) && !verdicts_.contains(name_of(number)) && listed.insert(manifest.hashes[number]).second)
+      if (!manifest.is_zero(number) && !verdicts_.contains(name_of(number)) &&
+          listed.insert(manifest.hashes[number]).second)
         unchecked.push_back(number);
     }
     std::vector<std::string> causes(unchecked.size());
     model.fetch(call_, {.chunks = unchecked,
-                        .take = [&](std::size_t i, std::span<const std::byte> bytes) {
-                          return Digest::of(bytes) == manifest.catalog.digests[unchecked[i]];
-                        },
+                        .take =
+                            [&](std::size_t i, std::span<const std::byte> bytes) {
+                              return Digest::of(bytes) == manifest.catalog.digests[unchecked[i]];
+                            },
                         .on_damage = [&](std::size_t i, const std::string& cause) { causes[i] = cause; },
                         .on_piece = [&](const Piece& piece) { pieces_read_.insert(piece.place()); }});
     for (std::size_t i = 0; i < unchecked.size(); ++i) {
@@ -116,12 +126,14 @@ class RemoteVerifier {
     const Description& description = manifest.catalog.description;
     std::map<std::uint32_t, std::string> damaged;
     for (std::uint32_t storage = 0, number = 0; storage < description.storages.size(); ++storage) {
-      for (std::uint64_t left = chunk_count(description.storages[storage].size()); left > 0; --left, ++number) {
+      for (std::uint64_t left = chunk_count(description.storages[storage].size()); left > 0;
+           --left, ++number) {
         if (!manifest.is_zero(number) && !verdicts_.at(name_of(number)).empty())
           damaged[storage] = verdicts_.at(name_of(number));
       }
     }
-    for (const Damage& damage : description.name_damage(damaged)) note({damage.tensor, subject.refs, damage.cause});
+    for (const Damage& damage : description.name_damage(damaged))
+      note({damage.tensor, subject.refs, damage.cause});
 
     for (const Pack& pack : manifest.pieces.packs()) packs_[pack.key] = pack;
     for (std::size_t i = 0; damaged.empty() && i < manifest.pieces.size(); ++i) {
@@ -140,23 +152,28 @@ class RemoteVerifier {
     }
     reader.read(
         call_, backend_, [](std::size_t, PieceReader::Bytes) {},
-        [&](std::size_t i, PieceReader::Fault fault) { note({"", {}, describe_fault(backend_, reader.pieces[i], fault)}); });
+        [&](std::size_t i, PieceReader::Fault fault) {
+          note({"", {}, describe_fault(backend_, reader.pieces[i], fault)});
+        });
   }
 
   void check_tables() {
     std::vector<Pack> packs;
     for (const auto& pack : packs_) packs.push_back(pack.second);
-    call_.together(packs.size(), net::connection_count(verify_connections), [&](const Call& branch, std::size_t i) {
-      guarded({}, [&] { PieceTable::fetch(branch, backend_, packs[i]); });
-    });
+    call_.together(packs.size(), net::connection_count(verify_connections),
+                   [&](const Call& branch, std::size_t i) {
+                     guarded({}, [&] { PieceTable::fetch(branch, backend_, packs[i]); });
+                   });
   }
 
   void check_index(const Reference& index) {
     try {
       PieceTable::of_index(Object::fetch(call_, backend_, Kind::index, index));
     } catch (const CorruptError&) {
-      note({"", {}, cat("the index ", quote(index.key.name()), " of ", quote(client_.location()),
-                        " is missing or damaged; no version is harmed, and gc writes a new one")});
+      note({"",
+            {},
+            cat("the index ", quote(index.key.name()), " of ", quote(client_.location()),
+                " is missing or damaged; no version is harmed, and gc writes a new one")});
     }
   }
 

@@ -1,0 +1,367 @@
+#include "transfer/push.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/text.hpp"
+#include "model/model_id.hpp"
+#include "remote/commit.hpp"
+#include "store/history_edits.hpp"
+#include "store/seal.hpp"
+#include "transfer/chunk_sender.hpp"
+#include "transfer/numbering.hpp"
+#include "transfer/scratch_copy.hpp"
+#include "transfer/stock.hpp"
+
+namespace mstore {
+namespace {
+
+using remote::Root;
+using Clock = std::chrono::steady_clock;
+
+/// A long push commits what it has sent this often, for whoever repeats it from another store.
+constexpr std::chrono::seconds commit_interval{30};
+constexpr std::size_t most_versions_in_a_commit = 512;
+constexpr std::size_t most_chunks_in_a_commit = 1 << 20;
+constexpr int most_restarts = 100;
+
+/// A gc has committed, so that what the push took to be there may not be.
+struct StockOutdated {};
+
+struct NameToPush {
+  History history;
+  NameRequests requests;
+  /// One for each of the commits.
+  std::vector<VersionTally> tallies;
+};
+
+/// A version whose chunks have been given to the stock.
+struct Prepared {
+  /// Among the name's commits.
+  std::size_t position = 0;
+  /// Empty if the remote had the version already.
+  std::optional<Manifest> manifest;
+  std::vector<Sha256> hashes;
+  remote::ModelRecord record;
+};
+
+class Pusher {
+ public:
+  Pusher(const net::Call& call, const StoreDirectory& store, remote::Client& client,
+         const PushOptions& options)
+      : call_(call),
+        store_(store),
+        client_(client),
+        options_(options),
+        notes_(store, client),
+        hashes_(store),
+        finder_(store) {}
+
+  TransferReport run(std::vector<NameToPush>& names) {
+    root_ = notes_.read_root(call_);
+    try {
+      for (NameToPush& name : names) push_in_spite_of_gc(name);
+    } catch (...) {
+      stock_.reset();
+      hashes_.save();
+      throw;
+    }
+    hashes_.save();
+    notes_.note(*root_);
+    return tally_.finish(call_.requests());
+  }
+
+ private:
+  void push_in_spite_of_gc(NameToPush& name) {
+    expect_ = options_.expect;
+    for (int restarts = 0; restarts < most_restarts; ++restarts) {
+      try {
+        return push(name);
+      } catch (const StockOutdated&) {
+        root_ = client_.require_root(call_);
+      } catch (const remote::MissingObject&) {
+        if (!root_ || (!client_.move_on(call_, root_) && (!stock_ || stock_->holds_under(*root_)))) throw;
+      }
+      if (!stock_) continue;
+      stock_->flush();
+      if (root_->identity == stock_identity_) carried_ = stock_->uncommitted();
+      stock_.reset();
+    }
+    throw ConflictError(cat("gc changed ", quote(client_.location()), " ", most_restarts,
+                            " times during the push of ", quote(name.history.name()),
+                            "; run gc less often, or with a longer grace"));
+  }
+
+  remote::RemoteHistory remote_history(const Root* root, const std::string& name) const {
+    return root != nullptr ? client_.history(call_, *root, name)
+                           : remote::RemoteHistory::empty(name, client_.location());
+  }
+
+  /// What `expect` is about: the tag that the ref names, or with none the newest version.
+  void require_expected(const History& remote, const NameToPush& name) const {
+    const bool of_tag = !options_.all && !name.requests.tags.empty();
+    edit::require_expected(remote, of_tag ? name.requests.tags.begin()->first : "", expect_);
+  }
+
+  /// Repeated, it goes on from what it has committed.
+  void push(NameToPush& name) {
+    remote::RemoteHistory remote = remote_history(root_.get(), name.history.name());
+    require_expected(remote.versions, name);
+    const std::vector<Commit>& commits = name.requests.commits;
+    const CopyNumbering numbering(name.history.commits(), remote.versions.commits(),
+                                  CopyNumbering::Numbers::own);
+    std::vector<std::size_t> order(commits.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, {}, [&](std::size_t i) { return numbering.rank(commits[i]); });
+    std::set<std::pair<Digest, std::int64_t>> present;
+    for (const Commit& commit : remote.versions.commits()) present.emplace(commit.id, commit.created);
+
+    // Older versions wait for each other, so that the newest is put back on top of them only once.
+    std::size_t past_older = order.size();
+    while (past_older > 0 && !numbering.is_older(commits[order[past_older - 1]])) --past_older;
+    std::vector<Commit> earlier = remote.versions.commits();
+    std::vector<Commit> copies(commits.size());
+    std::vector<Prepared> batch;
+    std::size_t chunks = 0;
+    std::size_t fresh = 0;
+    for (std::size_t done = 1; done <= order.size(); ++done) {
+      const std::size_t position = order[done - 1];
+      if (present.emplace(commits[position].id, commits[position].created).second) {
+        chunks += batch.emplace_back(prepare(name, position, remote, earlier)).hashes.size();
+        earlier.push_back(commits[position]);
+        ++fresh;
+      } else {
+        batch.push_back({position});
+        if (const auto model = finder_.open(commits[position].id))
+          name.tallies[position].logical_bytes = model->description().logical_bytes();
+      }
+      const bool is_due = fresh >= most_versions_in_a_commit || chunks >= most_chunks_in_a_commit ||
+                          (fresh > 0 && Clock::now() - last_commit_ > commit_interval);
+      if (done < order.size() && (!is_due || done < past_older)) continue;
+      upload_manifests(batch);
+      remote = commit(name, numbering, batch, done == order.size(), copies);
+      batch.clear();
+      chunks = fresh = 0;
+    }
+    tally_.add(name.requests, remote.versions.versions(copies), name.tallies);
+  }
+
+  Stock& stock() {
+    if (!root_) root_ = remote::create_remote(call_, client_);
+    if (stock_ && !stock_->holds_under(*root_)) throw StockOutdated();
+    if (stock_) return *stock_;
+    remote::require_conditional_writes(call_, client_, *root_);
+    Stock& fresh = stock_.emplace(call_, client_, notes_, root_);
+    stock_identity_ = root_->identity;
+    fresh.take_over(std::exchange(carried_, {}));
+    for (const remote::PieceTable& index : fresh.holdings().tables()) finder_.add_held(index.models());
+    return fresh;
+  }
+
+  Prepared prepare(NameToPush& name, std::size_t position, const remote::RemoteHistory& remote,
+                   std::span<const Commit> earlier) {
+    const Commit& commit = name.requests.commits[position];
+    const std::string ref = cat(name.history.name(), ":v", commit.number);
+    std::shared_ptr<const StoredModel> model = open_by_id(store_, commit.id, true, ref);
+    // This tells a version that has just been removed from one that is damaged.
+    if (!model || model->lost_segment() != nullptr) model = open_snapshot(store_, ref, true).model;
+    const Catalog& catalog = model->manifest().catalog();
+    catalog.check_id();
+
+    SampledModel sampled(model);
+    Outlet outlet{call_,           hashes_,           stock().holdings(),
+                  stock().packs(), options_.compress, [&] { commit_packs_if_due(); }};
+    SentModel sent = send_chunks(outlet, sampled, [&](bool has_new_chunks) -> std::optional<BaseModel> {
+      if (options_.base) return named_base(*options_.base, earlier);
+      if (!options_.find_base || (!has_new_chunks && earlier.empty())) return {};
+      return finder_.find(sampled, name.history.name(), earlier);
+    });
+    finder_.add_held({&commit.id, 1});
+
+    VersionTally& tally = name.tallies[position];
+    tally.moved_bytes += sent.tally.moved_bytes;
+    tally.raw_bytes += sent.tally.raw_bytes;
+    tally.logical_bytes = sent.tally.logical_bytes;
+    if (!sent.tally.base.empty()) tally.base = sent.tally.base;
+    const Sha256 seal = model_seal(catalog.description, catalog.digests, sent.hashes);
+    Prepared prepared{position, model->manifest(), std::move(sent.hashes), {seal}};
+    // The manifest that the remote has for it serves, unless there are new pieces to list.
+    if (const auto known = remote.models.find(commit.id);
+        known != remote.models.end() && tally.moved_bytes == 0 && known->second.seal == seal)
+      prepared.record = known->second;
+    return prepared;
+  }
+
+  /// It is fetched if the store lacks it.
+  BaseModel named_base(const Ref& ref, std::span<const Commit> earlier) {
+    if (!named_base_) {
+      try {
+        const remote::Located found = client_.locate(call_, *root_, parse_ref(ref.text()));
+        named_base_ = {found.version.ref(), finder_.open(found.commit.id)};
+        if (!named_base_->model)
+          named_base_->model =
+              pull_scratch_copy(call_, client_, found.version, store_.remotes() + "/base").model;
+      } catch (const NotFoundError& error) {
+        named_base_ = own_base(ref, error);
+      }
+    }
+    BaseModel base = *named_base_;
+    base.is_previous = !earlier.empty() && earlier.back().id == base.model->manifest().id();
+    return base;
+  }
+
+  /// For a ref that only the store knows, of a model that the remote holds under another.
+  BaseModel own_base(const Ref& ref, const NotFoundError& cause) {
+    try {
+      const Snapshot snapshot = open_snapshot(store_, ref.text(), true);
+      if (finder_.is_held(snapshot.model->manifest().id())) return {snapshot.version.ref(), snapshot.model};
+    } catch (const NotFoundError&) {
+      // The remote's answer is the one that matters.
+    }
+    throw NotFoundError(cat("the base ", quote(ref.text()), " must be pushed first: ", cause.what()));
+  }
+
+  void commit_packs_if_due() {
+    if (Clock::now() - last_commit_ < commit_interval || !stock().gather()) return;
+    root_ = remote::commit(call_, client_, root_, [&](const Root& current) {
+      if (!stock_->holds_under(current)) throw StockOutdated();
+      Root next = current;
+      stock_->enter_index(call_, next, {});
+      return next;
+    });
+    committed();
+    hashes_.save();
+  }
+
+  void committed() {
+    if (stock_) stock_->committed(*root_);
+    last_commit_ = Clock::now();
+  }
+
+  void upload_manifests(std::vector<Prepared>& batch) {
+    std::vector<Prepared*> wanted;
+    for (Prepared& version : batch) {
+      if (version.manifest && version.record.manifest.size == 0) wanted.push_back(&version);
+    }
+    if (stock_) stock_->flush();
+    call_.together(wanted.size(), net::connection_count(8), [&](const net::Call& branch, std::size_t i) {
+      Prepared& version = *wanted[i];
+      version.record.manifest =
+          remote::RemoteManifest::encode(version.manifest->catalog(), version.hashes, stock_->holdings())
+              .upload(branch, client_.backend(), remote::Kind::manifest, root_->floor);
+    });
+  }
+
+  /// Returns the remote's history, and sets the commits that stand there for the batch's.
+  remote::RemoteHistory commit(const NameToPush& name, const CopyNumbering& numbering,
+                               std::span<const Prepared> batch, bool with_tags, std::vector<Commit>& copies) {
+    std::optional<remote::RemoteHistory> history;
+    std::vector<std::string> moved_tags;
+    root_ = remote::commit(call_, client_, root_, [&](const Root& current) -> std::optional<Root> {
+      if (stock_ && !stock_->holds_under(current)) throw StockOutdated();
+      history = client_.history(call_, current, name.history.name());
+      require_expected(history->versions, name);
+      const std::vector<Digest> added = enter_versions(*history, name, numbering, batch, copies);
+      moved_tags = with_tags ? move_tags(history->versions, name, copies) : std::vector<std::string>();
+      if (added.empty() && moved_tags.empty()) return {};
+
+      Root next = current;
+      call_.together(stock_ ? 2 : 1, 2, [&](const net::Call& branch, std::size_t i) {
+        i == 0 ? remote::enter_history(branch, client_, next, *history)
+               : stock_->enter_index(branch, next, added);
+      });
+      return next;
+    });
+    committed();
+    // It was about the remote before this push.
+    expect_ = {};
+    tally_.add_moved_tags(moved_tags);
+    return std::move(*history);
+  }
+
+  /// Returns the ids of those that are new to the history.
+  std::vector<Digest> enter_versions(remote::RemoteHistory& history, const NameToPush& name,
+                                     const CopyNumbering& numbering, std::span<const Prepared> batch,
+                                     std::vector<Commit>& copies) const {
+    std::vector<Commit> arrivals;
+    for (const Prepared& version : batch) {
+      Commit& commit = arrivals.emplace_back(name.requests.commits[version.position]);
+      commit.bytes_added = name.tallies[version.position].moved_bytes;
+      const auto known = history.models.find(commit.id);
+      // It has been removed since this push began.
+      if (!version.manifest && known == history.models.end()) throw StockOutdated();
+      if (!version.manifest) continue;
+      if (known != history.models.end() && known->second.seal != version.record.seal) {
+        throw ConflictError(cat("another model of ", history.versions.describe(), " has the id ",
+                                commit.id.hex(), ", which one of them was made to have; nothing was pushed"));
+      }
+      history.models[commit.id] = version.record;
+    }
+    const CopyNumbering::Outcome outcome = numbering.enter(history.versions, arrivals);
+    for (std::size_t i = 0; i < batch.size(); ++i) copies[batch[i].position] = outcome.commits[i];
+    std::vector<Digest> added;
+    for (const Commit& commit : outcome.added) added.push_back(commit.id);
+    return added;
+  }
+
+  static std::vector<std::string> move_tags(History& remote, const NameToPush& name,
+                                            std::span<const Commit> copies) {
+    const std::vector<Commit>& commits = name.requests.commits;
+    std::vector<std::string> moved;
+    for (const auto& [tag, number] : name.requests.tags) {
+      const Commit& copy = copies[static_cast<std::size_t>(
+          std::ranges::lower_bound(commits, number, {}, &Commit::number) - commits.begin())];
+      if (!remote.numbered(copy.number)) throw StockOutdated();
+      // Former holders that come along say where a rollback leads.
+      const bool comes_with_its_past = name.requests.tags.contains(tag + "~1");
+      if (comes_with_its_past ? remote.set_tag(tag, copy.number) : edit::move_tag(remote, tag, copy.number))
+        moved.push_back(cat(remote.name(), ":", tag));
+    }
+    return moved;
+  }
+
+  const net::Call& call_;
+  const StoreDirectory& store_;
+  remote::Client& client_;
+  const PushOptions& options_;
+  const RemoteNotes notes_;
+  ChunkHashes hashes_;
+  BaseFinder finder_;
+  TransferTally tally_;
+
+  /// Null while the remote does not exist.
+  remote::RootPtr root_;
+  Expect expect_;
+  std::optional<BaseModel> named_base_;
+  Clock::time_point last_commit_ = Clock::now();
+  /// Not before it is needed, so that a push with nothing to do reads no index.
+  std::optional<Stock> stock_;
+  Digest stock_identity_;
+  std::vector<remote::PieceTable> carried_;
+};
+
+}  // namespace
+
+TransferReport push_versions(const net::Call& call, const StoreDirectory& store, const std::vector<Ref>& refs,
+                             remote::Client& remote, const PushOptions& options) {
+  if (options.expect.number && refs.size() > 1)
+    throw ArgumentError("expect is about one ref, and there are several; push each by itself");
+  if (options.base && !options.compress) throw ArgumentError("a raw push takes no base; drop either");
+  if (options.base) parse_ref(options.base->text());
+  remote.backend().require_writable();
+  // A mistyped ref stops the push before anything is sent.
+  std::vector<NameToPush> names;
+  for (const RefsOfName& of_name : group_by_name(refs, options.all)) {
+    if (names.empty()) store.require();
+    History history = History::read(store, of_name.name);
+    NameRequests requests = find_requests(history, of_name, options.all, nullptr);
+    history.commits();
+    std::vector<VersionTally> tallies(requests.commits.size());
+    names.push_back({std::move(history), std::move(requests), std::move(tallies)});
+  }
+  if (names.empty()) return {};
+  call.begin("pushing");
+  return Pusher(call, store, remote, options).run(names);
+}
+
+}  // namespace mstore
