@@ -1,4 +1,4 @@
-"""Imports a model, saves a fine-tune of it, and shows what several readers cost.
+"""Imports a model, saves a fine-tune of it, shows what several readers cost, and moves both through a remote.
 
 Usage: python quickstart.py SCRATCH_FOLDER [MODEL]
 """
@@ -86,6 +86,14 @@ def run(*command: str | Path) -> None:
         sys.exit(1)
 
 
+def move(store: mstore.Store, folder: Path) -> None:
+    """A folder stands in for a bucket, and a second store for another host."""
+    run("mstore", "--store", store.path, "push", folder / "remote", "base", "tuned")
+    run("mstore", "--remote", folder / "remote", "ls")
+    for name in ("base", "tuned"):
+        run("mstore", "--store", folder / "second", "pull", folder / "remote", name)
+
+
 def main(folder: str, source: str | None = None) -> None:
     store = mstore.Store(Path(folder) / "store")
     run("mstore", "--store", store.path, "import", source or generate_model(Path(folder)), "base")
@@ -95,6 +103,7 @@ def main(folder: str, source: str | None = None) -> None:
     print()
     measure_readers(store)
     run("perl", Path(__file__).with_name("read.pl"), store.path, "tuned")
+    move(store, Path(folder))
 
 
 if __name__ == "__main__":

@@ -166,3 +166,4 @@ def test_the_quickstart_runs(tmp_path, build_dir):
     together, copies = map(float, re.search(r"together (\S+) MiB .* take (\S+) MiB", text).groups())
     assert "layers.[0-6].down.weight" in text
     assert together < 0.3 * copies
+    assert mstore.Store(tmp_path / "second").resolve("tuned").id == mstore.Store(tmp_path / "store").resolve("tuned").id

@@ -12,6 +12,7 @@ import mstore
 ROOT = Path(__file__).resolve().parents[2]
 PAGE = (ROOT / "docs/command.md").read_text()
 COMMON = {"-h", "--help", "--store", "--json"}
+LOCAL = {"import", "derive", "convert", "cp", "push", "pull"}
 OUTPUT = "--format --epoch --symbol-path --params-path --keep-amp-cast --deduplicate"
 COMMANDS = {
     "inspect TARGET": "--filter --all --stats --dot",
@@ -20,16 +21,22 @@ COMMANDS = {
     "export REF OUT": OUTPUT,
     "convert IN OUT": f"{OUTPUT} --select --quantize",
     "cp REF... OTHER_STORE": "",
+    "push REMOTE REF...": "--all --base --no-base --raw --expect",
+    "pull REMOTE REF...": "--all --as --verify --follow --interval",
     "ls": "",
     "log NAME": "",
     "diff A B": "--sizes",
     "du": "",
     "verify [TARGET]": "",
-    "tag REF TAG": "",
+    "cat REF FILE": "",
+    "seal REF": "",
+    "tag REF TAG": "--expect",
     "untag NAME TAG": "",
+    "promote REF TAG": "--keep --expect",
+    "rollback NAME:TAG": "",
     "rm REF": "--all",
-    "prune NAME --keep N": "--keep",
-    "gc": "-n --dry-run --wait",
+    "prune NAME --keep N": "--keep --older-than -n --dry-run",
+    "gc": "-n --dry-run --wait --grace",
 }
 NAMES = [synopsis.split()[0] for synopsis in COMMANDS]
 
@@ -43,6 +50,12 @@ def under(parent, keys):
 
 CHANGES = "added removed changed"
 TENSOR = "name dtype shape strides nbytes storage offset tied_to compacted framework parameter requires_grad"
+TRANSFER = "moved_bytes moved_bytes_each raw_bytes logical_bytes moved_tags requests bases " + under(
+    "versions", VERSION
+)
+USAGE = "logical_bytes stored_bytes dead_bytes disk_bytes " + under(
+    "names", "name versions logical_bytes exclusive_bytes freeable_bytes"
+)
 JSON_KEYS = {
     "import m.mstore new": VERSION,
     "derive m": VERSION,
@@ -62,8 +75,14 @@ JSON_KEYS = {
             under("sizes", "name changed_elements elements max_abs relative"),
         ]
     ),
-    "du": "logical_bytes stored_bytes dead_bytes disk_bytes "
-    + under("names", "name versions logical_bytes exclusive_bytes freeable_bytes"),
+    "du": USAGE,
+    "--remote remote du": f"{USAGE} raw_bytes coded_bytes",
+    "push remote m": TRANSFER,
+    "pull remote m --as copy": TRANSFER,
+    "promote m live": VERSION,
+    "rollback m:first": VERSION,
+    "seal m": f"{VERSION} seal",
+    "cat m:v1 notes": "name nbytes text hex " + under("version", VERSION),
     "verify cut.mstore": "ok checked_bytes " + under("damaged", "tensor versions cause"),
     "gc": "freed_bytes dead_bytes removed_segments repacked_segments healed_chunks",
     "inspect m --stats": " ".join(
@@ -112,8 +131,9 @@ def test_every_source_lists_the_same_flags(cli, synopsis):
     text = cli(name, "--help").stdout
     assert f"Usage: mstore {synopsis} [OPTIONS]" in text
     assert re.search(rf"Example:\s+mstore .*{name}", text)
-    assert flags_in(" ".join(re.findall(r"^  (-\S+)", text, re.MULTILINE))) == flags | COMMON
-    assert set(complete(name, "--")) == {flag for flag in flags | COMMON if flag.startswith("--")}
+    offered = flags | COMMON | (set() if name in LOCAL else {"--remote"})
+    assert flags_in(" ".join(re.findall(r"^  (-\S+)", text, re.MULTILINE))) == offered
+    assert set(complete(name, "--")) == {flag for flag in offered if flag.startswith("--")}
     assert flags_in(" ".join(row[0] for row in table("Options") if name in row[1].split(", "))) == flags
     entry = manual_entries()[NAMES.index(name)]
     assert entry.startswith(synopsis)
@@ -129,6 +149,18 @@ def test_completion_offers_names_as_text(store, tmp_path):
     assert complete("log", "--store", "") == complete("import", "g") == []
 
 
+def test_completion_offers_the_names_of_the_side_that_is_read(cli, store, tmp_path):
+    store.save("sent", {})
+    cli("push", remote := tmp_path / "a:b", "sent")
+    store.remove("sent", all=True)
+    store.save("kept", {})
+    # Bash hands over a word in parts, cut at each colon.
+    parts = re.split("(:)", str(remote))
+    assert complete("--remote", *parts, "log", "") == complete("pull", *parts, "") == ["sent"]
+    assert complete("push", *parts, "") == ["kept"]
+    assert complete("push", "") == complete("pull", "") == complete("log", "--remote", "") == []
+
+
 def keys_of(value, prefix=""):
     if isinstance(value, list):
         return {key for item in value for key in keys_of(item, prefix)}
@@ -140,10 +172,14 @@ def keys_of(value, prefix=""):
 @pytest.mark.parametrize("line", JSON_KEYS)
 def test_json_has_the_promised_keys_and_the_page_names_them(cli, store, tmp_path, monkeypatch, line):
     monkeypatch.chdir(tmp_path)
-    mstore.save_file({"w": np.ones((2, 2))}, "m.mstore")
+    mstore.save_file({"w": np.ones((2, 2))}, "m.mstore", files={"notes": b"text"})
     Path("cut.mstore").write_bytes(Path("m.mstore").read_bytes()[:-1])
     store.import_model("m.mstore", "m", tags=["first"])
     store.save("m", {"w": np.eye(2)}, graph=mstore.Graph([mstore.GraphNode("null", "w")], [(0, 0)]))
+    if "remote" in line:
+        cli("push", "remote", "m")
+    if "rollback" in line:
+        cli("promote", "m", "first")
     report = cli(*line.split(), "--json", status=int(line.startswith(("diff", "verify"))))
     assert keys_of(report) == set(JSON_KEYS[line].split())
     assert [key for key in keys_of(report) if f"`{key.split('.')[-1]}`" not in PAGE] == []

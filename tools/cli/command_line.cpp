@@ -3,8 +3,11 @@
 #include <CLI/CLI.hpp>
 #include <charconv>
 #include <map>
+#include <set>
 
 #include "base/text.hpp"
+#include "duration.hpp"
+#include "hints.hpp"
 #include "terminal.hpp"
 
 namespace mstore::cli {
@@ -37,6 +40,20 @@ CLI::Option* add_count(CLI::App& to, const std::string& flag, Count& count, cons
   return to.add_option_function<std::string>(flag, read, help)->type_name("N");
 }
 
+CLI::Option* add_duration(CLI::App& to, const std::string& flag,
+                          std::optional<std::chrono::milliseconds>& length, BareNumber bare,
+                          const std::string& help) {
+  const auto read = [flag, &length, bare](const std::string& text) {
+    length = parse_duration(text, bare);
+    if (!length) {
+      throw CLI::ValidationError(cat(flag,
+                                     " takes a number and a unit (ms, s, m, h, d or w), as in 90s or 7d, ",
+                                     "of up to 100 years; not ", quote(text)));
+    }
+  };
+  return to.add_option_function<std::string>(flag, read, help)->type_name("TIME");
+}
+
 std::string unknown_option(const CLI::App& command, const std::string& word) {
   std::vector<std::string> flags;
   for (const CLI::Option* option : command.get_options()) {
@@ -46,17 +63,10 @@ std::string unknown_option(const CLI::App& command, const std::string& word) {
   return cat("there is no option ", quote(flag), suggestion(flag, flags));
 }
 
-std::string unknown_command(const CLI::App& app, const std::string& word) {
-  // What other tools call them.
-  static const std::map<std::string, std::string> habits = {
-      {"add", "import"},   {"copy", "cp"}, {"delete", "rm"}, {"help", "--help"},  {"history", "log"},
-      {"info", "inspect"}, {"list", "ls"}, {"remove", "rm"}, {"show", "inspect"}, {"version", "--version"}};
+std::vector<std::string> command_names(const CLI::App& app) {
   std::vector<std::string> names;
   for (const CLI::App* command : app.get_subcommands(nullptr)) names.push_back(command->get_name());
-  const auto habit = habits.find(word);
-  return cat(
-      "there is no command ", quote(word),
-      habit != habits.end() ? cat("; did you mean ", quote(habit->second), "?") : suggestion(word, names));
+  return names;
 }
 
 class Grammar {
@@ -64,17 +74,21 @@ class Grammar {
   Grammar() {
     app.name("mstore");
     app.formatter(help_);
-    help_->synopses[&app] = "[--store DIR] COMMAND [--json]";
+    help_->synopses[&app] = "[--store DIR | --remote REMOTE] COMMAND [--json]";
     app.set_version_flag("--version", "mstore " MSTORE_VERSION);
     app.require_subcommand(0, 1);
     app.footer(
-        "A REF is NAME (its newest version), NAME:TAG, NAME:vN or NAME@ID.\n"
+        "A REF is NAME (its newest version), NAME:TAG, NAME:vN, NAME@ID or NAME@sha256:SEAL.\n"
         "A TARGET is a file, a folder or a REF; an existing path wins.\n"
+        "A REMOTE is s3://BUCKET/PREFIX, a folder or, to read only, an http(s):// address.\n"
         "Exit status: 0 fine; 1 failed, damaged or different; 2 usage.\n\n"
-        "Example:\n  mstore import model.safetensors gpt2\n  mstore inspect gpt2");
-    add_common(app);
+        "Example:\n  mstore import model.safetensors gpt2\n  mstore inspect gpt2\n"
+        "  mstore push s3://models/team gpt2");
+    add_common(app, Where::anywhere);
     add_reading();
+    add_models();
     add_transfers();
+    add_history();
     add_upkeep();
   }
 
@@ -89,20 +103,41 @@ class Grammar {
     const CLI::App& meant = at_top ? app : *chosen[0];
     std::vector<std::string> extra = meant.remaining();
     std::erase(extra, "--");
-    const std::string cause = extra.empty()               ? error.what()
+    const std::string cause = misplaced_remote()          ? remote_refusal(chosen[0]->get_name())
+                              : extra.empty()             ? error.what()
                               : extra[0].starts_with('-') ? unknown_option(meant, extra[0])
-                              : at_top                    ? unknown_command(app, extra[0])
-                                                          : cat("too many arguments: ", quote_some(extra));
+                              : at_top                    ? unknown_command(extra[0], command_names(app))
+                                       : surplus_arguments(extra, !local_.contains(&meant));
     return {cause, cat("usage: mstore ", help_->synopses.at(&meant), "; --help says more")};
   }
 
  private:
-  std::shared_ptr<Help> help_ = std::make_shared<Help>();
+  /// Whether a command takes --remote.
+  enum class Where : std::uint8_t { local, anywhere };
 
-  void add_common(CLI::App& to) {
+  std::shared_ptr<Help> help_ = std::make_shared<Help>();
+  std::set<const CLI::App*> local_;
+
+  bool misplaced_remote() const {
+    const std::vector<CLI::App*> chosen = app.get_subcommands();
+    return arguments.remote && !chosen.empty() && local_.contains(chosen[0]);
+  }
+
+  void add_common(CLI::App& to, Where where) {
     to.add_option("--store", arguments.store_path,
                   "The store; by default $MSTORE_DIR, else ~/.local/share/mstore")
         ->type_name("DIR");
+    // Bound to the optional itself, an empty value would read as none, and the command would change the
+    // store.
+    CLI::Option* remote = to.add_option_function<std::string>(
+        "--remote", [this](const std::string& text) { arguments.remote = text; },
+        "Work on this remote, and not on the store");
+    remote->type_name("REMOTE");
+    if (where == Where::local) {
+      // Hidden, and read only to be refused with advice.
+      remote->group("");
+      local_.insert(&to);
+    }
     to.add_flag("--json", arguments.json, "Print the result as JSON");
   }
 
@@ -112,13 +147,14 @@ class Grammar {
   };
 
   /// `synopsis` starts with the command's name.
-  CLI::App& command(const std::string& synopsis, Run run, const std::string& summary,
+  CLI::App& command(const std::string& synopsis, Run run, Where where, const std::string& summary,
                     const std::string& example, const std::vector<Positional>& positionals = {}) {
     const std::string name = synopsis.substr(0, synopsis.find(' '));
     CLI::App& added = *app.add_subcommand(name, summary)->group("Commands");
     help_->synopses[&added] = synopsis + " [OPTIONS]";
     added.footer("Example:\n  mstore " + example);
     added.callback([this, name, run] {
+      if (misplaced_remote()) throw CLI::ValidationError(remote_refusal(name));
       invocation.command = name;
       invocation.run = run;
     });
@@ -127,7 +163,7 @@ class Grammar {
           ->required()
           ->type_name("");
     }
-    add_common(added);
+    add_common(added, where);
     return added;
   }
 
@@ -138,8 +174,12 @@ class Grammar {
 
   void add_commit_options(CLI::App& to) {
     repeatable(to, "--tag", arguments.tags, "TAG", "Tag the new version");
+    add_expect(to, "is the newest version");
+  }
+
+  void add_expect(CLI::App& to, const std::string& condition) {
     to.add_option("--expect", arguments.expect,
-                  "Fail unless this ref is the newest version; 'absent' for none")
+                  cat("Fail unless this ref ", condition, "; 'absent' for none"))
         ->type_name("REF");
   }
 
@@ -170,7 +210,7 @@ class Grammar {
 
   void add_reading() {
     CLI::App& inspect =
-        command("inspect TARGET", run_inspect, "Show what a model holds",
+        command("inspect TARGET", run_inspect, Where::anywhere, "Show what a model holds",
                 "inspect model.safetensors --filter attn --stats", {{"TARGET", "A file, a folder or a ref"}});
     repeatable(inspect, "--filter", arguments.filters, "TEXT",
                "Only tensors whose names hold this text or match this glob");
@@ -178,29 +218,34 @@ class Grammar {
     inspect.add_flag("--stats", arguments.stats, "Read the values: min, max, mean, NaN, Inf and a histogram");
     inspect.add_flag("--dot", arguments.dot, "Print the graph for Graphviz instead");
 
-    command("ls", run_ls, "List the store's models", "--store /data/models ls");
-    command("log NAME", run_log, "List a model's versions, newest first", "log gpt2",
+    command("ls", run_ls, Where::anywhere, "List the store's models", "--store /data/models ls");
+    command("log NAME", run_log, Where::anywhere, "List a model's versions, newest first", "log gpt2",
             {{"NAME", "A model's name"}});
-    command("diff A B", run_diff, "Show what differs between two models", "diff gpt2:v1 gpt2:best --sizes",
-            {{"A", "A file, a folder or a ref"}, {"B", "Another"}})
+    command("diff A B", run_diff, Where::anywhere, "Show what differs between two models",
+            "diff gpt2:v1 gpt2:best --sizes", {{"A", "A file, a folder or a ref"}, {"B", "Another"}})
         .add_flag("--sizes", arguments.sizes, "Read the changed tensors, and say how far each has moved");
-    command("du", run_du, "Show what each name takes on disk", "du --json");
-    command("verify [TARGET]", run_verify, "Check every byte against its hash", "verify gpt2:best")
-        .add_option("TARGET", arguments.target,
-                    "A file, a folder, a ref or a store; by default, the whole store")
+    command("du", run_du, Where::anywhere, "Show how much space each name takes", "du --json");
+    command("verify [TARGET]", run_verify, Where::anywhere, "Check every byte against its hash",
+            "verify gpt2:best")
+        .add_option("TARGET", arguments.target, "A file, a folder, a ref or a store; by default, everything")
         ->type_name("");
+    command("cat REF FILE", run_cat, Where::anywhere, "Print an attached file", "cat gpt2 config.json",
+            {{"REF", "The version"}, {"FILE", "The file's name, as inspect lists it"}});
+    command("seal REF", run_seal, Where::anywhere, "Print the SHA-256 that pins a version", "seal gpt2:best",
+            {{"REF", "The version"}});
   }
 
-  void add_transfers() {
+  void add_models() {
     CLI::App& import =
-        command("import SOURCE NAME", run_import, "Add a file or a folder to the store",
-                "import downloads/gpt2 gpt2 --tag base",
-                {{"SOURCE", "A file, a shard index or a folder"}, {"NAME", "The name to commit it under"}});
+        command("import SOURCE NAME", run_import, Where::local,
+                "Add a file, a folder or a hub model to the store", "import downloads/gpt2 gpt2 --tag base",
+                {{"SOURCE", "A file, a shard index, a folder or hf://ORG/MODEL[@REVISION]"},
+                 {"NAME", "The name to commit it under"}});
     repeatable(import, "--select", arguments.select, "GLOB", "Only these files of a folder");
     add_commit_options(import);
 
     CLI::App& derive =
-        command("derive BASE [NAME]", run_derive, "Commit a version with a few changes",
+        command("derive BASE [NAME]", run_derive, Where::local, "Commit a version with a few changes",
                 "derive gpt2 gpt2-tuned --tensors head.safetensors --metadata step=500", {{"BASE", "A ref"}});
     derive.add_option("NAME", arguments.name, "By default, the base's name")->type_name("");
     derive.add_option("--tensors", arguments.tensors, "Replace or add the tensors of this file or ref")
@@ -213,40 +258,91 @@ class Grammar {
     add_commit_options(derive);
 
     add_format(
-        command("export REF OUT", run_export, "Write a version as a file or a folder",
+        command("export REF OUT", run_export, Where::anywhere, "Write a version as a file or a folder",
                 "export gpt2:best gpt2.safetensors",
                 {{"REF", "The version"}, {"OUT", "A file, which is replaced, or a new or empty folder"}}));
-    CLI::App& convert = command("convert IN OUT", run_convert, "Write a file or a folder in another format",
-                                "convert model.safetensors model.mstore",
-                                {{"IN", "A file, a shard index or a folder"},
-                                 {"OUT", "A file, which is replaced, or a new or empty folder"}});
+    CLI::App& convert =
+        command("convert IN OUT", run_convert, Where::local, "Write a file or a folder in another format",
+                "convert model.safetensors model.mstore",
+                {{"IN", "A file, a shard index or a folder"},
+                 {"OUT", "A file, which is replaced, or a new or empty folder"}});
     add_format(convert);
     convert.add_flag("--quantize", arguments.quantize,
                      "Store matrices as per-row int8, and report size and error");
     repeatable(convert, "--select", arguments.select, "GLOB", "Only these files of a folder");
+  }
 
-    command("cp REF... OTHER_STORE", run_cp, "Copy versions to another store, sending only what it lacks",
+  /// The remote, then the refs.
+  CLI::App& transfer(const std::string& synopsis, Run run, const std::string& summary,
+                     const std::string& example, const char* remote_help) {
+    CLI::App& added = command(synopsis, run, Where::local, summary, example, {{"REMOTE", remote_help}});
+    added.add_option("REF", arguments.many, "One or more versions; a tag that is named moves too")
+        ->required()
+        ->type_name("");
+    added.add_flag("--all", arguments.all, "Every version and tag of each name");
+    return added;
+  }
+
+  void add_transfers() {
+    command("cp REF... OTHER_STORE", run_cp, Where::local,
+            "Copy versions to another store, sending only what it lacks",
             "cp gpt2:best bert /mnt/backup/models")
         .add_option("REF", arguments.many, "One or more refs, then the other store's directory")
         ->required()
         ->type_name("");
+
+    CLI::App& push =
+        transfer("push REMOTE REF...", run_push, "Send versions to a remote, and only what it lacks",
+                 "push s3://models/team gpt2:best", "s3://BUCKET/PREFIX or a folder");
+    push.add_option("--base", arguments.base,
+                    "Code deltas against this model of the remote; by default, one is found")
+        ->type_name("REF");
+    push.add_flag("--no-base", arguments.no_base, "Compress, but make no deltas");
+    push.add_flag("--raw", arguments.raw, "Send the bytes as they are");
+    add_expect(push, "of the remote holds the tag there or, with no tag, is the newest");
+
+    CLI::App& pull = transfer(
+        "pull REMOTE REF...", run_pull, "Fetch versions from a remote, and only what the store lacks",
+        "pull s3://models/team gpt2:live --follow", "s3://BUCKET/PREFIX, a folder or an http(s):// address");
+    pull.add_option("--as", arguments.name, "The name to give them in the store")->type_name("NAME");
+    pull.add_flag("--verify", arguments.verify,
+                  "Check what the store has already, and fetch what is damaged");
+  }
+
+  void add_history() {
+    CLI::App& tag = command("tag REF TAG", run_tag, Where::anywhere, "Name a version, or move a tag",
+                            "tag gpt2:v7 best", {{"REF", "The version"}, {"TAG", "The tag"}});
+    add_expect(tag, "holds the tag now");
+    command("untag NAME TAG", run_untag, Where::anywhere, "Remove a tag", "untag gpt2 best",
+            {{"NAME", "A model's name"}, {"TAG", "The tag"}});
+    CLI::App& promote =
+        command("promote REF TAG", run_promote, Where::anywhere, "Move a tag, and remember where it was",
+                "promote gpt2:v7 live", {{"REF", "The version"}, {"TAG", "The tag"}});
+    add_count(promote, "--keep", arguments.keep,
+              "How many former holders to keep, as TAG~1 and so on; 3 by default");
+    add_expect(promote, "holds the tag now");
+    command("rollback NAME:TAG", run_rollback, Where::anywhere, "Undo the last promote", "rollback gpt2:live",
+            {{"REF", "The name and the tag, as NAME:TAG"}});
+    command("rm REF", run_rm, Where::anywhere, "Remove a version; gc frees its bytes", "rm gpt2:v3",
+            {{"REF", "The version, or with --all a name"}})
+        .add_flag("--all", arguments.all, "Remove every version of the name");
+    CLI::App& prune =
+        command("prune NAME --keep N", run_prune, Where::anywhere, "Remove old, untagged versions",
+                "prune gpt2 --keep 3", {{"NAME", "A model's name"}});
+    add_count(prune, "--keep", arguments.keep,
+              "How many of the newest versions to keep; with --older-than, 1 by default");
+    add_duration(prune, "--older-than", arguments.older_than, BareNumber::refused,
+                 "Spare the versions that are younger than this, as in 7d");
+    prune.add_flag("-n,--dry-run", arguments.dry_run, "Only say what it would remove");
   }
 
   void add_upkeep() {
-    command("tag REF TAG", run_tag, "Name a version, or move a tag", "tag gpt2:v7 best",
-            {{"REF", "The version"}, {"TAG", "The tag"}});
-    command("untag NAME TAG", run_untag, "Remove a tag", "untag gpt2 best",
-            {{"NAME", "A model's name"}, {"TAG", "The tag"}});
-    command("rm REF", run_rm, "Remove a version; gc frees its bytes", "rm gpt2:v3",
-            {{"REF", "The version, or with --all a name"}})
-        .add_flag("--all", arguments.all, "Remove every version of the name");
-    CLI::App& prune = command("prune NAME --keep N", run_prune, "Remove old, untagged versions",
-                              "prune gpt2 --keep 3", {{"NAME", "A model's name"}});
-    add_count(prune, "--keep", arguments.keep, "How many of the newest versions to keep")->required();
-    CLI::App& gc = command("gc", run_gc, "Free the bytes that no version uses", "gc -n");
+    CLI::App& gc = command("gc", run_gc, Where::anywhere, "Free the bytes that no version uses", "gc -n");
     gc.add_flag("-n,--dry-run", arguments.dry_run, "Only say what it would free");
     add_count(gc, "--wait", arguments.wait_seconds, "How long to wait for other writers; 30 by default")
         ->type_name("SECONDS");
+    add_duration(gc, "--grace", arguments.grace, BareNumber::seconds,
+                 "With --remote: how long bytes outlive their last use; 24h by default");
   }
 };
 

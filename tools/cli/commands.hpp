@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <optional>
 #include <string>
 #include <vector>
@@ -17,6 +18,7 @@ inline constexpr int bad_usage = 2;
 /// Everything that the command line can say; each command reads its own part.
 struct Arguments {
   std::optional<std::string> store_path;
+  std::optional<std::string> remote;
   bool json = false;
 
   /// The positional arguments, in order.
@@ -35,14 +37,22 @@ struct Arguments {
   std::vector<std::string> deletions;
   std::vector<std::string> metadata;
   std::vector<std::string> files;
-  std::size_t keep = 0;
+  std::optional<std::string> base;
+  std::optional<std::size_t> keep;
   std::optional<std::uint32_t> wait_seconds;
+  std::optional<std::chrono::milliseconds> older_than;
+  std::optional<std::chrono::milliseconds> grace;
+  std::optional<std::chrono::milliseconds> interval;
   bool all = false;
   bool stats = false;
   bool sizes = false;
   bool dry_run = false;
   bool quantize = false;
   bool dot = false;
+  bool no_base = false;
+  bool raw = false;
+  bool verify = false;
+  bool follow = false;
   std::optional<std::string> graph;
   mxnet::ExportOptions mxnet;
   /// One of MXNet's own options was given.
@@ -59,14 +69,20 @@ int run_import(const Arguments& arguments);
 int run_derive(const Arguments& arguments);
 int run_export(const Arguments& arguments);
 int run_convert(const Arguments& arguments);
+int run_cat(const Arguments& arguments);
 int run_cp(const Arguments& arguments);
+int run_push(const Arguments& arguments);
+int run_pull(const Arguments& arguments);
 int run_ls(const Arguments& arguments);
 int run_log(const Arguments& arguments);
 int run_diff(const Arguments& arguments);
 int run_du(const Arguments& arguments);
+int run_seal(const Arguments& arguments);
 int run_verify(const Arguments& arguments);
 int run_tag(const Arguments& arguments);
 int run_untag(const Arguments& arguments);
+int run_promote(const Arguments& arguments);
+int run_rollback(const Arguments& arguments);
 int run_rm(const Arguments& arguments);
 int run_prune(const Arguments& arguments);
 int run_gc(const Arguments& arguments);

@@ -47,14 +47,19 @@ std::string histogram_text(const std::vector<std::uint64_t>& counts) {
   return text;
 }
 
+/// Beside --remote, a path would leave that with no meaning.
+Model open_inspected(const Arguments& arguments) {
+  return arguments.remote ? open_ref(arguments, arguments.first) : open_target(arguments, arguments.first);
+}
+
 class Inspection {
  public:
   explicit Inspection(const Arguments& arguments)
       : arguments_(arguments),
-        model_(open_target(arguments, arguments.first)),
+        model_(open_inspected(arguments)),
         all_(model_.infos()),
         sizes_(model_.sizes()) {
-    if (model_.version())
+    if (model_.version() && !arguments.remote)
       sharing_ = find_sharing(StoreDirectory(arguments.store().path()), *model_.version());
     if (const std::optional<Graph> graph = model_.graph()) graph_ = graph->summary(model_.names());
     const GlobSet filters(globs_of(arguments.filters));
@@ -262,7 +267,7 @@ class Inspection {
 
 void print_dot(const Arguments& arguments) {
   if (arguments.json) throw ArgumentError("choose one of --dot and --json");
-  const std::optional<Graph> graph = open_target(arguments, arguments.first).graph();
+  const std::optional<Graph> graph = open_inspected(arguments).graph();
   if (!graph) throw NotFoundError(cat(quote(arguments.first), " has no graph to draw; leave out --dot"));
   std::fputs(graph->to_dot().c_str(), stdout);
 }

@@ -1,8 +1,8 @@
 #include <csignal>
-#include <cstdio>
 
 #include "command_line.hpp"
-#include "targets.hpp"
+#include "console.hpp"
+#include "hints.hpp"
 #include "terminal.hpp"
 
 namespace mstore::cli {
@@ -14,6 +14,8 @@ int execute(const Invocation& invocation) {
     return invocation.run(invocation.arguments);
   } catch (const Error& error) {
     complain(error.what());
+    // Looking for a hint may ask the remote again.
+    if (dynamic_cast<const RemoteError*>(&error) != nullptr) return failed;
     if (const auto hint = likely_mistake(invocation.command, invocation.arguments)) complain(*hint);
     return dynamic_cast<const ArgumentError*>(&error) != nullptr ? bad_usage : failed;
   }
@@ -25,8 +27,7 @@ int run(int argc, char** argv) {
   const std::variant<Invocation, int> parsed = parse_command_line(argc, argv);
   const auto* invocation = std::get_if<Invocation>(&parsed);
   const int status = invocation != nullptr ? execute(*invocation) : std::get<int>(parsed);
-  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
-    throw SystemError(errno, "write", "standard output");
+  flush_output();
   return status;
 }
 

@@ -1,7 +1,5 @@
 #include "targets.hpp"
 
-#include <algorithm>
-
 #include "api/sources.hpp"
 #include "mstore/files.hpp"
 #include "os/file.hpp"
@@ -11,7 +9,13 @@
 namespace mstore::cli {
 namespace {
 
-/// One that may not be examined counts, so that opening it reports why.
+/// Also scp's HOST:PATH, which is no folder either.
+bool reads_as_ref(const Arguments& arguments, const std::string& word) {
+  return !is_path(word) && (word.find(':') < word.find('/') || version_named(arguments, word));
+}
+
+}  // namespace
+
 bool is_path(const std::string& word) {
   if (word.empty() || os::is_url(word)) return false;
   std::error_code fault;
@@ -19,10 +23,9 @@ bool is_path(const std::string& word) {
          fault == std::errc::permission_denied;
 }
 
-/// For advice only, so any failure means no.
 std::optional<Version> version_named(const Arguments& arguments, const std::string& word) {
   try {
-    return arguments.store().resolve(word);
+    return in_place(arguments, [&](const auto& place) { return place.resolve(word); });
   } catch (const Error&) {
     return std::nullopt;
   }
@@ -30,46 +33,55 @@ std::optional<Version> version_named(const Arguments& arguments, const std::stri
 
 bool names_store(const std::string& word) {
   try {
-    return is_store(os::absolute(word));
+    return is_path(word) && is_store(os::absolute(word));
   } catch (const Error&) {
     return false;
   }
 }
 
-/// A URL, or ORG/MODEL where there is no such folder as ORG.
-bool looks_remote(const std::string& word) {
-  if (os::is_url(word)) return true;
-  return std::ranges::count(word, '/') == 1 && !word.starts_with('/') && !word.ends_with('/') &&
-         !is_path(word.substr(0, word.find('/')));
+Remote remote_at(const std::string& location) {
+  if (names_store(location)) {
+    throw ArgumentError(cat(quote(location), " is a store, not a remote; name it with --store, ",
+                            "and copy between two stores with cp"));
+  }
+  return {location};
 }
 
-}  // namespace
+std::string place_name(const Arguments& arguments) {
+  return arguments.remote ? remote_at(*arguments.remote).location() : arguments.store().path().string();
+}
+
+void require_place(const Arguments& arguments) {
+  const std::string place = place_name(arguments);
+  if (os::is_url(place) || is_path(place)) return;
+  throw NotFoundError(cat("there is no ", arguments.remote ? "remote" : "store", " at ", quote(place),
+                          "; the first ", arguments.remote ? "push" : "import", " creates one"));
+}
 
 bool means_path(const Arguments& arguments, const std::string& target) {
   // A tag may start with '/'.
   if (os::is_url(target) && !version_named(arguments, target)) os::refuse_url(target);
   if (!is_path(target)) return false;
-  if (const std::optional<Version> hidden = version_named(arguments, target))
-    warn(cat("reading the path ", quote(target), "; for the store's model, write ", quote(hidden->ref())));
+  if (const std::optional<Version> hidden = version_named(arguments, target)) {
+    warn(cat("reading the path ", quote(target), "; for the ", arguments.remote ? "remote" : "store",
+             "'s model, write ", quote(hidden->ref())));
+  }
   return true;
+}
+
+Model open_ref(const Arguments& arguments, const std::string& ref) {
+  return in_place(arguments, [&](const auto& place) { return place.open(ref); });
 }
 
 Model open_target(const Arguments& arguments, const std::string& target) {
   if (means_path(arguments, target)) return open_file(target);
-  return as_ref(target, [&] { return arguments.store().open(target); });
-}
-
-Store existing_store(const Arguments& arguments) {
-  Store store = arguments.store();
-  if (!is_path(store.path()))
-    throw NotFoundError(
-        cat("there is no store at ", quote(store.path().string()), "; the first import creates one"));
-  return store;
+  if (arguments.remote) return open_ref(arguments, target);
+  return as_ref(target, [&] { return open_ref(arguments, target); });
 }
 
 Store other_store(const Arguments& arguments, const std::string& word) {
   os::refuse_url(word);
-  if (!is_path(word) && (word.find(':') < word.find('/') || version_named(arguments, word))) {
+  if (reads_as_ref(arguments, word)) {
     throw ArgumentError(
         cat("cp's last argument is the directory of another store, on this host; to make a new one, write ",
             quote("./" + word), ", and to copy under another name, use derive"));
@@ -77,28 +89,20 @@ Store other_store(const Arguments& arguments, const std::string& word) {
   return Store(word);
 }
 
-std::optional<std::string> likely_mistake(const std::string& command, const Arguments& arguments) {
-  const std::string& first = arguments.first;
-  const auto is_ref = [&](const std::string& word) { return version_named(arguments, word).has_value(); };
-  const bool takes_path = command == "import" || command == "convert";
-  const bool takes_ref = command == "export" || command == "tag" || command == "derive";
-
-  if ((takes_path || command == "inspect") && names_store(first))
-    return cat("to use that store, write --store ", quote(first));
-  if (takes_path && !is_path(first)) {
-    if (is_ref(first))
-      return cat(quote(first), " is a model in the store; use ", command == "import" ? "derive" : "export");
-    if (looks_remote(first))
-      return "nothing is downloaded; fetch a hub model first, as with 'hf download ORG/MODEL --local-dir "
-             "FOLDER'";
-    if (is_path(arguments.second)) return "the file or folder to read comes first";
+Remote remote_of_transfer(const Arguments& arguments, const std::string& command) {
+  const std::string& word = arguments.first;
+  if (os::is_url(word) || is_path(word)) return remote_at(word);
+  const std::string& last = arguments.many.back();
+  const bool swapped =
+      os::is_url(last) ? !version_named(arguments, last) : command == "pull" && is_path(last);
+  if (swapped || reads_as_ref(arguments, word)) {
+    const bool may_be_new = !swapped && command == "push";
+    throw ArgumentError(
+        cat("the remote comes first, as in 'mstore ", command, " REMOTE REF', and ", quote(word),
+            " is neither a folder nor an address such as s3://BUCKET/PREFIX",
+            may_be_new ? cat("; to make a new folder of that name, write ", quote("./" + word)) : ""));
   }
-  if (takes_ref && !is_ref(first)) {
-    if (is_ref(arguments.second)) return "the ref comes first";
-    if (is_path(first))
-      return cat(quote(first), " is a path; ", command == "export" ? "use convert" : "import it first");
-  }
-  return std::nullopt;
+  return remote_at(word);
 }
 
 }  // namespace mstore::cli

@@ -1,24 +1,25 @@
 #include "terminal.hpp"
 
 #include <flatbuffers/util.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
-#include <csignal>
+#include <cerrno>
 #include <cstdio>
 #include <cstdlib>
 #include <ctime>
+#include <utility>
 
 #include "base/text.hpp"
+#include "console.hpp"
 #include "formats/io/json.hpp"
+#include "mstore/error.hpp"
 
 namespace mstore::cli {
 namespace {
 
-using namespace std::chrono_literals;
-
-volatile std::sig_atomic_t caught_signal = 0;
 bool bar_showing = false;
 
 bool is_terminal(int descriptor) {
@@ -26,8 +27,10 @@ bool is_terminal(int descriptor) {
   return ::isatty(descriptor) != 0 && (kind == nullptr || std::string_view(kind) != "dumb");
 }
 
-void clear_bar() {
-  if (std::exchange(bar_showing, false)) std::fputs("\r\033[K", stderr);
+void write_output(std::string_view bytes) {
+  stop_if_interrupted();
+  clear_bar();
+  std::fwrite(bytes.data(), 1, bytes.size(), stdout);
 }
 
 std::size_t width_of(const std::string& text) {
@@ -70,14 +73,49 @@ std::string styled(const std::string& text, Style style) {
 }
 
 void print(const std::string& line) {
-  if (caught_signal != 0) throw Interrupted{caught_signal};
-  clear_bar();
-  std::fwrite(line.data(), 1, line.size(), stdout);
+  write_output(line);
   std::fputc('\n', stdout);
 }
 
 void print_json(const Value& value) {
   print(inert(to_json(value, 2)));
+}
+
+void print_json_line(const Value& value) {
+  print(inert(to_json(value)));
+}
+
+void print_bytes(std::string_view bytes) {
+  if (::isatty(STDOUT_FILENO) == 0) return write_output(bytes);
+  while (!bytes.empty()) {
+    const std::size_t end = std::min(bytes.find_first_of("\t\n"), bytes.size());
+    write_output(cat(printable(bytes.substr(0, end)), bytes.substr(end, 1)));
+    bytes.remove_prefix(std::min(end + 1, bytes.size()));
+  }
+}
+
+void flush_output() {
+  if (std::fflush(stdout) == 0 && std::ferror(stdout) == 0) return;
+  const int code = errno;
+  // A signal cuts short a write to a full pipe.
+  stop_if_interrupted();
+  throw SystemError(code, "write", "standard output");
+}
+
+std::size_t bar_columns() {
+  static const bool visible = is_terminal(STDERR_FILENO);
+  if (!visible) return 0;
+  winsize size{};
+  return ::ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 1 ? size.ws_col - 1U : 79;
+}
+
+void show_bar(const std::string& line) {
+  std::fprintf(stderr, "\r%s\033[K", line.c_str());
+  bar_showing = true;
+}
+
+void clear_bar() {
+  if (std::exchange(bar_showing, false)) std::fputs("\r\033[K", stderr);
 }
 
 void complain(const std::string& message) {
@@ -96,6 +134,11 @@ std::string size_text(std::uint64_t bytes) {
   std::size_t unit = 0;
   for (; value >= 1024; value /= 1024) ++unit;
   return cat(formatted("%.*f", value < 10 ? 2 : 1, value), " ", units.at(unit));
+}
+
+std::string share_text(std::uint64_t part, std::uint64_t whole) {
+  const double percent = 100 * static_cast<double>(part) / static_cast<double>(whole);
+  return formatted("%.*f", 1, part < whole ? std::min(percent, 99.9) : percent) + "%";
 }
 
 std::string count_text(std::uint64_t count) {
@@ -148,41 +191,6 @@ void Table::print() const {
     }
     cli::print(line.substr(0, line.find_last_not_of(' ') + 1));
   }
-}
-
-Console::Console()
-    : next_(std::chrono::steady_clock::now() + 200ms),
-      monitor_([this](const Progress& progress) { show(progress); }, warn) {
-  struct sigaction action{};
-  action.sa_handler = [](int signal) { caught_signal = signal; };
-  // A second signal ends the process at once.
-  action.sa_flags = static_cast<int>(SA_RESETHAND);
-  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
-    struct sigaction inherited{};
-    ::sigaction(signal, nullptr, &inherited);
-    // One that is ignored, as under nohup, stays so.
-    if (inherited.sa_handler != SIG_IGN) ::sigaction(signal, &action, nullptr);
-  }
-}
-
-Console::~Console() {
-  clear_bar();
-}
-
-void Console::show(const Progress& progress) {
-  if (caught_signal != 0) throw Interrupted{caught_signal};
-  static const bool visible = is_terminal(STDERR_FILENO);
-  if (!visible || std::chrono::steady_clock::now() < next_) return;
-  next_ = std::chrono::steady_clock::now() + 100ms;
-  std::string line(progress.activity);
-  if (progress.total > 0) {
-    constexpr std::uint64_t width = 24;
-    const std::uint64_t filled = std::min(width, progress.done * width / progress.total);
-    line += cat(" [", std::string(filled, '#'), std::string(width - filled, '-'), "] ",
-                size_text(progress.done), " of ", size_text(progress.total));
-  }
-  std::fprintf(stderr, "\r%s\033[K", line.c_str());
-  bar_showing = true;
 }
 
 }  // namespace mstore::cli

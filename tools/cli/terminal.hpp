@@ -3,9 +3,9 @@
 #include <chrono>
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
-#include "mstore/monitor.hpp"
 #include "mstore/value.hpp"
 
 namespace mstore::cli {
@@ -18,12 +18,26 @@ std::string styled(const std::string& text, Style style);
 /// The caller escapes users' text, since the line may hold colours.
 void print(const std::string& line);
 void print_json(const Value& value);
+void print_json_line(const Value& value);
+/// As they are, unless to a terminal, which gets them escaped but for tabs and the ends of lines.
+void print_bytes(std::string_view bytes);
+/// Throws if any output has been lost.
+void flush_output();
+
+/// How long the line of a progress bar may be; 0 if standard error is no terminal.
+std::size_t bar_columns();
+/// The line stays until the next bar or any other output.
+void show_bar(const std::string& line);
+void clear_bar();
+
 /// These write to standard error, and escape the message.
 void complain(const std::string& message);
 void warn(const std::string& message);
 
 /// "1.50 MiB".
 std::string size_text(std::uint64_t bytes);
+/// "33.4%". `whole` is not 0.
+std::string share_text(std::uint64_t part, std::uint64_t whole);
 /// "81,912,576".
 std::string count_text(std::uint64_t count);
 /// "1 tensor", "2 tensors".
@@ -52,26 +66,6 @@ class Table {
  private:
   std::string alignments_;
   std::vector<std::vector<Cell>> rows_;
-};
-
-/// Thrown out of a long call after SIGINT, SIGTERM or SIGHUP, so that it cleans up.
-struct Interrupted {
-  int signal;
-};
-
-/// Shows progress on standard error if that is a terminal, and warnings always.
-class Console {
- public:
-  Console();
-  Console(const Console&) = delete;
-  Console& operator=(const Console&) = delete;
-  ~Console();
-
- private:
-  void show(const Progress& progress);
-
-  std::chrono::steady_clock::time_point next_;
-  Monitor monitor_;
 };
 
 }  // namespace mstore::cli
