@@ -83,7 +83,7 @@ install_servers() {
 }
 
 install_long_servers() {
-  install_servers weed=seaweedfs garage=garage
+  install_servers weed=seaweedfs garage=garage s5cmd=s5cmd
 }
 
 install_test_packages() {

@@ -1,5 +1,6 @@
 """The benchmarks still run, at a toy size. No figure is judged here."""
 
+import http.client
 import importlib.util
 import json
 import os
@@ -8,9 +9,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import servers
 
 RUN = Path(__file__).resolve().parents[2] / "tools/benchmarks/run.py"
-SLOW = [pytest.param(suite, marks=pytest.mark.long) for suite in ("weights", "spark")]
+SLOW = [pytest.param(suite, marks=pytest.mark.long) for suite in ("weights", "spark", "remote")]
 
 
 @pytest.mark.parametrize("suite", ["upkeep", "scale", "quantize", *SLOW])
@@ -19,6 +21,22 @@ def test_a_suite_gives_samples_for_both_sides(suite, tmp_path):
     subprocess.run(command, env=os.environ | {"MSTORE_BENCH_SCALE": "0.01"}, check=True)
     rows = json.loads((tmp_path / "rows.json").read_text())
     assert rows and all(row["mstore"] and row["peer"] for row in rows)
+
+
+def test_the_relay_counts_requests_and_bytes(monkeypatch):
+    monkeypatch.syspath_prepend(RUN.parent)
+    relay_to = importlib.import_module("relay").relay_to
+    # A body is not counted, whatever it holds.
+    body = b"GET / HTTP/1.1\r\n" * 50_000
+    with servers.Server(lambda request: servers.Reply(200, request.body * 2)) as server, relay_to(server.port) as relay:
+        connection = http.client.HTTPConnection(relay.url.removeprefix("http://"))
+        for _ in range(2):
+            connection.request("PUT", "/", body)
+            assert connection.getresponse().read() == body * 2
+        connection.close()
+        counts = relay.take_counts()
+        assert (counts.requests, counts.up // len(body), counts.down // len(body)) == (2, 2, 4)
+        assert relay.take_counts().down == 0
 
 
 @pytest.fixture

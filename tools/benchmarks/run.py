@@ -16,7 +16,7 @@ from statistics import median, quantiles
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
-SUITES = ["weights", "upkeep", "scale", "quantize", "coding", "spark"]
+SUITES = ["weights", "upkeep", "scale", "quantize", "coding", "spark", "remote"]
 #: How often each build runs a suite in a comparison, at most.
 ROUNDS = 3
 Row = dict[str, Any]
@@ -116,6 +116,8 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; by default, all")
     parser.add_argument("--against", metavar="COMMIT", help="compare with that commit, and not with the peers")
     parser.add_argument("--runs", type=int, default=5, help="samples for each figure")
+    parser.add_argument("--scale", type=float, help="the workloads' size, as a part of the usual; goals are for 1")
+    parser.add_argument("--rows", metavar="GROUPS", help="only these of the remote suite, with commas between")
     parser.add_argument("--json", metavar="FILE", help="write every sample here")
     parser.add_argument("--chart", metavar="FILE", help="draw the weights suite, as SVG or PNG")
     parser.add_argument("--scratch", type=Path, default=HERE.parents[1] / "build", help="a folder on the disk to test")
@@ -128,6 +130,11 @@ def main() -> None:
         parser.error("--chart shows the peers, so leave out --against")
     if arguments.against and "coding" in arguments.suites:
         parser.error("the coding suite builds this checkout's sources itself, so leave out --against")
+    if arguments.rows and "remote" not in arguments.suites:
+        parser.error("--rows needs the remote suite")
+    for name, value in (("MSTORE_BENCH_SCALE", arguments.scale), ("MSTORE_BENCH_ROWS", arguments.rows)):
+        if value is not None:
+            os.environ[name] = str(value)
 
     build = build_commit(arguments.against) if arguments.against else None
     rows: list[Row] = []
