@@ -26,13 +26,17 @@ Grouping choose_grouping(const Job& job, const Sample& of_base) {
     const unsigned top = end[-1] * 256U + (element.width > 1 ? end[-2] : 0U);
     ++seen[top >> (15 - element.exponent_bits) & element.exponent_mask()];
   }
-  const std::size_t rare = std::max(of_base.count() * smallest_group / job.count, of_base.count() / 256);
+  const std::size_t rare = std::max(of_base.count() * smallest_group / job.count, of_base.count() / 64);
   std::size_t highest = element.exponent_mask();
   for (std::size_t above = seen[highest]; above < rare;) above += seen[--highest];
   // Zeros are far below the rest, and should not stretch the range.
   std::size_t lowest = 0;
   for (std::size_t below = 0; lowest < highest && below < rare;) below += seen[++lowest];
   if (seen[0] >= rare && lowest > 0) --lowest;
+  if (highest - lowest >= few_groups) {
+    const std::size_t merged = std::accumulate(seen, seen + highest + 2 - few_groups, std::size_t{0});
+    if (merged <= of_base.count() / 12) lowest = highest + 1 - few_groups;
+  }
   const std::size_t groups = std::min<std::size_t>(highest - lowest + 1, most_groups);
   return grouping_of(element, highest + 1 - groups, groups);
 }
@@ -52,7 +56,7 @@ void write_grouped(const Job& job, const std::byte* elements, const std::byte* b
     }
   }
 
-  std::uint32_t next[most_groups];
+  std::uint32_t next[most_groups] = {};
   std::exclusive_scan(sizes, sizes + grouping.groups, next, std::uint32_t{0});
   std::byte* sorted = job.scratch.residuals.at_least(job.size());
   for (std::size_t first = 0; first < job.count; first += tile_size) {
@@ -79,7 +83,7 @@ bool read_grouped(const Job& job, StreamReader& reader, const std::byte* base, s
 
   // With the wrong base, a tile may read this far past its group's end before that is noticed.
   std::byte* sorted = job.scratch.residuals.at_least(job.size() + tile_size * width);
-  std::uint32_t next[most_groups];
+  std::uint32_t next[most_groups] = {};
   std::uint32_t ends[most_groups];
   std::size_t total = 0;
   for (std::size_t group = 0; group < *groups; ++group) {

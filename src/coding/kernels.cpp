@@ -49,6 +49,38 @@ std::uint64_t bits_of(const std::uint8_t* flags) {
   return bits;
 }
 
+constexpr size_t batch = 64;
+
+/// Gives a batch of elements their places, as `next[group]++` would. False if this path has no quicker way.
+bool find_places([[maybe_unused]] const std::uint8_t* groups, [[maybe_unused]] unsigned group_count,
+                 [[maybe_unused]] std::uint32_t* next, [[maybe_unused]] std::uint32_t* places) {
+#if defined(__AVX2__)
+  static_assert(few_groups == 8);
+  if (group_count > few_groups) return false;
+  const __m256i nibble = _mm256_set1_epi32(15);
+  const __m256i nibbles = _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28);
+  __m256i starts = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(next));
+  for (size_t i = 0; i < batch; i += 8) {
+    const __m256i group = _mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(groups + i)));
+    // Each group has 4 bits of a lane, so one running sum counts the members of all eight.
+    const __m256i shift = _mm256_slli_epi32(group, 2);
+    const __m256i own = _mm256_sllv_epi32(_mm256_set1_epi32(1), shift);
+    __m256i sums = _mm256_add_epi32(own, _mm256_slli_si256(own, 4));
+    sums = _mm256_add_epi32(sums, _mm256_slli_si256(sums, 8));
+    sums = _mm256_add_epi32(sums, _mm256_shuffle_epi32(_mm256_permute2x128_si256(sums, sums, 0x08), 0xFF));
+    const __m256i earlier = _mm256_and_si256(_mm256_srlv_epi32(_mm256_sub_epi32(sums, own), shift), nibble);
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(places + i),
+                        _mm256_add_epi32(earlier, _mm256_permutevar8x32_epi32(starts, group)));
+    const __m256i totals = _mm256_permutevar8x32_epi32(sums, _mm256_set1_epi32(7));
+    starts = _mm256_add_epi32(starts, _mm256_and_si256(_mm256_srlv_epi32(totals, nibbles), nibble));
+  }
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(next), starts);
+  return true;
+#else
+  return false;
+#endif
+}
+
 GapTotals total_gaps(In gaps, size_t size) {
   GapTotals totals;
   for (size_t i = 0; i < size; ++i) {
@@ -181,17 +213,23 @@ struct Loops {
     }
   }
 
-  /// The one loop that cannot be vectorised. Memory would be idle during it, so it fetches the next tile.
+  /// Memory would be idle during these moves, so it fetches the next tile.
   template <typename Move>
-  static void for_each_place(const std::uint8_t* groups, size_t count, std::uint32_t* next, In elements,
-                             In base, Move move) {
-    constexpr size_t line = 64 / width;
+  static void for_each_place(const std::uint8_t* groups, size_t count, unsigned group_count,
+                             std::uint32_t* next, In elements, In base, Move move) {
     size_t i = 0;
-    for (; i + line <= count; i += line) {
-      prefetch(elements, (i + tile_size) * width);
-      prefetch(base, (i + tile_size) * width);
+    for (; i + batch <= count; i += batch) {
+      for (size_t offset = 0; offset < batch * width; offset += 64) {
+        prefetch(elements, (i + tile_size) * width + offset);
+        prefetch(base, (i + tile_size) * width + offset);
+      }
+      if (std::uint32_t places[batch]; find_places(groups + i, group_count, next, places)) {
 #pragma GCC unroll 16
-      for (size_t k = 0; k < line; ++k) move(i + k, next[groups[i + k]]++);
+        for (size_t k = 0; k < batch; ++k) move(i + k, places[k]);
+      } else {
+#pragma GCC unroll 16
+        for (size_t k = 0; k < batch; ++k) move(i + k, next[groups[i + k]]++);
+      }
     }
     for (; i < count; ++i) move(i, next[groups[i]]++);
   }
@@ -207,7 +245,7 @@ struct Loops {
     }
     alignas(32) std::uint8_t groups[tile_size];
     find_groups(base, count, grouping, groups);
-    for_each_place(groups, count, next, elements, base,
+    for_each_place(groups, count, grouping.groups, next, elements, base,
                    [&](size_t i, size_t place) { store(sorted, place, tile[i]); });
   }
 
@@ -220,7 +258,7 @@ struct Loops {
     } else {
       alignas(32) std::uint8_t groups[tile_size];
       find_groups(base, count, grouping, groups);
-      for_each_place(groups, count, next, elements, base,
+      for_each_place(groups, count, grouping.groups, next, elements, base,
                      [&](size_t i, size_t place) { tile[i] = load<T>(sorted, place); });
     }
     for (size_t i = 0; i < count; ++i) store(elements, i, restored(tile[i], load<T>(base, i)));

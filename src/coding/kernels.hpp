@@ -13,6 +13,8 @@ namespace mstore::coding {
 /// The most elements that a kernel for groups takes in a call.
 inline constexpr std::size_t tile_size = 2048;
 inline constexpr unsigned most_groups = 64;
+/// Up to this many sort quicker.
+inline constexpr unsigned few_groups = 8;
 /// A gap of this size is followed by another gap, and not by a change.
 inline constexpr unsigned long_gap = 255;
 
@@ -54,7 +56,7 @@ struct Kernels {
 
   /// Adds to `sizes`.
   void (*count_groups)(In base, std::size_t count, const Grouping& grouping, std::uint32_t* sizes);
-  /// `next` has the place in `sorted` of each group's next residual, and is advanced.
+  /// `next`, of `most_groups`, has the place in `sorted` of each group's next residual, and is advanced.
   void (*sort)(In elements, In base, std::size_t count, const Grouping& grouping, std::uint32_t* next,
                Out sorted);
   /// `base` and `elements` may be the same memory.

@@ -7,7 +7,7 @@
 namespace mstore::coding {
 
 Sample::Sample(const std::byte* elements, std::size_t count, unsigned width)
-    : count_(std::clamp<std::size_t>(count / 16 / stretch * stretch, most / 4, most)) {
+    : count_(std::clamp<std::size_t>(count / 128 / stretch * stretch, most / 4, most)) {
   if (count <= count_) {
     count_ = count;
     std::copy_n(elements, count * width, bytes_);
@@ -32,9 +32,9 @@ Texture texture_of(std::span<const std::byte> sample) {
   std::uint16_t seen[256] = {};
   std::size_t equal_pairs = 0;
   for (std::size_t i = 0; i < size; ++i) equal_pairs += seen[static_cast<std::uint8_t>(bytes[i])]++;
-  // Of random bytes, a pair in 256 is equal. A tenth more would save about 1%, and 68 / size more is three
+  // Of random bytes, a pair in 256 is equal. A fifth more would save about 2%, and 68 / size more is three
   // standard deviations.
-  if (size < 2 || 5120 * equal_pairs <= (size - 1) * (11 * size + 680)) return Texture::random;
+  if (size < 2 || 5120 * equal_pairs <= (size - 1) * (12 * size + 680)) return Texture::random;
 
   const std::size_t stretches = size / Sample::stretch;
   std::size_t level = 0;
@@ -45,7 +45,7 @@ Texture texture_of(std::span<const std::byte> sample) {
   const std::size_t commonest = *std::max_element(seen, seen + 256);
   std::uint64_t by_chance = stretches << 16;
   for (std::size_t i = 0; i < Sample::stretch; ++i) by_chance = by_chance * commonest / size;
-  const bool pays = 2 * level > stretches || level > (by_chance >> 15) + stretches / 32;
+  const bool pays = 3 * level > 2 * stretches || level > (by_chance >> 15) + stretches / 32;
   return pays ? Texture::runs : Texture::uneven;
 }
 

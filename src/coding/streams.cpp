@@ -67,7 +67,8 @@ bool StreamWriter::try_frame(std::span<const std::byte> bytes, Search search) {
   const std::size_t size =
       ZSTD_compress2(scratch_.compressor(search), frame, capacity, bytes.data(), bytes.size());
   if (ZSTD_getErrorCode(size) == ZSTD_error_memory_allocation) throw std::bad_alloc();
-  if (ZSTD_isError(size) != 0 || size >= bytes.size()) return false;
+  // A slighter saving is not worth the time that every reader would spend on it.
+  if (ZSTD_isError(size) != 0 || size >= bytes.size() - bytes.size() / 25) return false;
   byte(frame_kind);
   if (in_place) {
     size_ += size;

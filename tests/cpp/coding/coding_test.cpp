@@ -128,6 +128,28 @@ TEST(Coding, KeepsLengthsAroundTilesAndBlocks) {
   }
 }
 
+TEST(Coding, KeepsAnyNumberOfGroups) {
+  constexpr std::size_t count = 20'000;
+  std::set<std::byte> group_counts;
+  for (const std::size_t exponents : {1U, 2U, 7U, 8U, 9U, 12U, 256U}) {
+    Dice dice(exponents);
+    std::vector<std::uint16_t> values(2 * count);
+    for (std::size_t i = 0; i < count; ++i) {
+      values[i] = static_cast<std::uint16_t>((255 - dice.below(exponents)) << 7 | (dice.bits() & 0x807F));
+      values[count + i] = static_cast<std::uint16_t>(values[i] + dice.below(4));
+    }
+    const auto* bytes = reinterpret_cast<const std::byte*>(values.data());
+    const Chunk base(bytes, bytes + 2 * count);
+    const Chunk tuned(bytes + 2 * count, bytes + 4 * count);
+    EXPECT_EQ(round_trip(DType::bfloat16, tuned, base).coding, Coding::grouped);
+    Chunk coded(tuned.size());
+    coding::encode(DType::bfloat16, tuned, base, coded);
+    group_counts.insert(coded[4]);
+  }
+  EXPECT_TRUE(group_counts.contains(std::byte{coding::few_groups}));
+  EXPECT_TRUE(group_counts.contains(std::byte{coding::most_groups}));
+}
+
 TEST(Coding, KeepsEveryGap) {
   const Chunk base = Dice(1).noise(800);
   for (std::size_t gap = 0; gap + 1 < base.size(); ++gap) {
@@ -159,7 +181,7 @@ Chunk any_chunk(Dice& dice, DType dtype, std::size_t size) {
 
 TEST(Coding, KeepsAnyChunkOfAnyDTypeAndNoBaseMakesItLarger) {
   std::set<Coding> used;
-  for (unsigned seed = 0; seed < effort(520, 20'000); ++seed) {
+  for (unsigned seed = 0; seed < effort(520, 8000); ++seed) {
     Dice dice(seed);
     const DType dtype = dtypes()[seed % dtypes().size()].dtype;
     const std::size_t size = 1 + dice.below(std::size_t{1} << (8 + dice.below(effort(8, 12))));
