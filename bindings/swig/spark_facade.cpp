@@ -40,4 +40,8 @@ ModelHandle* open_cached(const Path& directory, const Value& most_bytes, const s
   return new ModelHandle(cache.open(id, supply), cache.path(), {Mode::private_});
 }
 
+Value cache_folder_for(const Path& directory, const Path& location) {
+  return Bytes(HostCache(directory.bytes, 0).folder_for(location.bytes));
+}
+
 }  // namespace mstore::facade

@@ -32,6 +32,8 @@ class ShipmentHandle {
 /// As `HostCache::open`. An empty `directory` means the default.
 ModelHandle* open_cached(const Path& directory, const Value& most_bytes, const std::string& id,
                          const Supply& supply);
+/// As `HostCache::folder_for`.
+Value cache_folder_for(const Path& directory, const Path& location);
 
 }  // namespace facade
 }  // namespace mstore

@@ -1,4 +1,5 @@
 sources = files(
+  'cache.cpp',
   'derive.cpp',
   'files.cpp',
   'import.cpp',
@@ -8,5 +9,6 @@ sources = files(
   'remote.cpp',
   'sources.cpp',
   'store.cpp',
+  'watch.cpp',
   'writer.cpp',
 )

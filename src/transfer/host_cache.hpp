@@ -19,14 +19,12 @@ class HostCache {
   /// The model on a private mapping. It is fetched first if it is missing or damaged, and then the models
   /// that have gone unused the longest make room.
   Model open(const std::string& id, const Supply& supply) const;
+  /// Where a `Cache` of this remote belongs: inside this one, which is made private first.
+  std::string folder_for(const std::string& location) const;
 
  private:
   void make_private() const;
   std::optional<Model> find(const std::string& id) const;
-  Model fill(const std::string& id, const Supply& supply) const;
-  std::string stamp(const std::string& id) const;
-  void mark_used(const std::string& id) const;
-  void make_room_beside(const std::string& id) const;
 
   Store store_;
   std::uint64_t most_bytes_;

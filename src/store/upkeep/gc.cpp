@@ -26,14 +26,15 @@ std::uint64_t count_forced(const Moves& moves) {
 
 /// The wasteful segments, and the small ones once there are many. A few are left apart, since each can still
 /// be freed whole.
-std::set<Digest> segments_to_repack(const Census& census, std::uint64_t small_size) {
+std::set<Digest> segments_to_repack(const Census& census, std::uint64_t small_size,
+                                    const std::set<Digest>& demanded = {}) {
   constexpr std::size_t fewest_joined = 32;
   std::set<Digest> chosen;
   std::vector<std::pair<std::uint64_t, Digest>> small;
   std::uint64_t total = 0;
   for (const auto& [id, tally] : census.segments) {
     if (!tally.readable || tally.live_bytes == 0) continue;
-    if (tally.wasteful()) chosen.insert(id);
+    if (tally.wasteful() || demanded.contains(id)) chosen.insert(id);
     if (tally.live_bytes < small_size) total += small.emplace_back(tally.live_bytes, id).first;
   }
   std::ranges::sort(small);
@@ -91,8 +92,9 @@ GcReport estimate(const StoreDirectory& store, std::uint64_t small_size) {
 /// Each step is durable before the next relies on it, so that a power cut anywhere loses no version.
 class Collector {
  public:
-  Collector(const StoreDirectory& store, std::chrono::milliseconds wait, std::uint64_t small_size)
-      : store_(store), lock_(store, wait), small_size_(small_size) {}
+  Collector(const StoreDirectory& store, std::chrono::milliseconds wait, std::uint64_t small_size,
+            const std::set<Digest>& also_repack)
+      : store_(store), lock_(store, wait), small_size_(small_size), also_repack_(also_repack) {}
 
   GcReport run() {
     // A writer may have been killed between a rename and its sync, and the old ref could then come back.
@@ -152,7 +154,7 @@ class Collector {
 
   void repack() {
     std::map<Digest, std::vector<std::uint64_t>> offsets;
-    const std::set<Digest> chosen = segments_to_repack(census_, small_size_);
+    const std::set<Digest> chosen = segments_to_repack(census_, small_size_, also_repack_);
     for (const auto& chunk : census_.live) {
       if (!chosen.contains(chunk.first.segment)) continue;
       offsets[chunk.first.segment].push_back(chunk.first.offset);
@@ -220,6 +222,7 @@ class Collector {
   const StoreDirectory& store_;
   const CollectLock lock_;
   const std::uint64_t small_size_;
+  const std::set<Digest>& also_repack_;
   Census census_;
   GcReport report_;
   std::vector<std::byte> buffer_ = std::vector<std::byte>(chunk_size);
@@ -230,10 +233,12 @@ class Collector {
 
 }  // namespace
 
-GcReport collect_garbage(const StoreDirectory& store, const GcOptions& options, SmallSegments small) {
+GcReport collect_garbage(const StoreDirectory& store, const GcOptions& options, SmallSegments small,
+                         const std::set<Digest>& also_repack) {
   if (!store.exists()) return {};
   const std::uint64_t small_size = small == SmallSegments::join ? store.context().segment_size() / 64 : 0;
-  return options.dry_run ? estimate(store, small_size) : Collector(store, options.wait, small_size).run();
+  return options.dry_run ? estimate(store, small_size)
+                         : Collector(store, options.wait, small_size, also_repack).run();
 }
 
 }  // namespace mstore

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "mstore/store.hpp"
 #include "store/directory.hpp"
 
@@ -7,7 +9,8 @@ namespace mstore {
 
 enum class SmallSegments : std::uint8_t { join, leave };
 
+/// `also_repack` names segments to rewrite even if less than half of them is dead. An estimate ignores it.
 GcReport collect_garbage(const StoreDirectory& store, const GcOptions& options,
-                         SmallSegments small = SmallSegments::join);
+                         SmallSegments small = SmallSegments::join, const std::set<Digest>& also_repack = {});
 
 }  // namespace mstore

@@ -1,1 +1,4 @@
-sources = files()
+sources = files(
+  'cache_test.cpp',
+  'watch_test.cpp',
+)
