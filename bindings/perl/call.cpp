@@ -2,8 +2,8 @@
 
 #include "failure.hpp"
 #include "host.hpp"
+#include "monitoring.hpp"
 #include "ndarray.h"
-#include "watch.hpp"
 
 #include "scalar.hpp"
 
@@ -32,15 +32,19 @@ struct Interpreter {
 };
 
 Sv error_object(const facade::Failure& failure) {
-  const Sv path(newSVpvn(failure.path.c_str(), failure.path.size()));
+  const Sv detail(newSVpvn(failure.detail.c_str(), failure.detail.size()));
   return call("MStore::Error::_from_native",
-              {text_scalar(failure.kind), text_scalar(failure.message), Sv(newSViv(failure.code)), path});
+              {text_scalar(failure.kind), text_scalar(failure.message), Sv(newSViv(failure.number)), detail});
 }
 
 /// Perl runs signal handlers only between its own operations, so this call is also what lets them run.
 void heartbeat(const Progress& progress) {
   call("MStore::_report",
        {text_scalar(progress.activity), Sv(newSVuv(progress.done)), Sv(newSVuv(progress.total))});
+}
+
+void pass_on_warning(const std::string& message) {
+  call("MStore::Error::_warn", {text_scalar(message)});
 }
 
 }  // namespace
@@ -94,10 +98,10 @@ bool attempt(const std::function<void()>& work) {
   return false;
 }
 
-bool call_monitored(const std::function<void()>& work) {
+bool call_monitored(const std::function<void()>& work, bool endless) {
   return attempt([&] {
-    for (const std::string& message : facade::watch(work, heartbeat))
-      call("MStore::Error::_warn", {text_scalar(message)});
+    for (const std::string& message : facade::monitored(work, heartbeat, endless ? pass_on_warning : nullptr))
+      pass_on_warning(message);
   });
 }
 

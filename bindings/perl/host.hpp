@@ -27,8 +27,8 @@ sv* from_instances(facade::Instances instances);
 
 /// These return false with `$@` set, if `work` throws. Dying would skip the destructors of C++.
 bool attempt(const std::function<void()>& work);
-/// Also passes on signals, progress and warnings.
-bool call_monitored(const std::function<void()>& work);
+/// Also passes on signals, progress and warnings. An `endless` call's warnings do not wait for it to return.
+bool call_monitored(const std::function<void()>& work, bool endless = false);
 
 /// Call once PDL is loaded.
 void connect_to_pdl();

@@ -5,6 +5,7 @@
 #include "facade.hpp"
 #include "graph_facade.hpp"
 #include "host.hpp"
+#include "place_facade.hpp"
 #include "transform_facade.hpp"
 %}
 
@@ -40,6 +41,10 @@
 
 %exception {
   if (!mstore::host::call_monitored([&] { $action })) SWIG_fail;
+}
+
+%exception advance {
+  if (!mstore::host::call_monitored([&] { $action }, true)) SWIG_fail;
 }
 
 %extend mstore::facade::Tree {

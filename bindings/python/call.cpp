@@ -2,13 +2,13 @@
 
 #include "failure.hpp"
 #include "host.hpp"
-#include "watch.hpp"
+#include "monitoring.hpp"
 
 namespace mstore::host {
 namespace {
 
 void raise(const facade::Failure& failure) {
-  const Value fields = Tuple{{failure.kind, Bytes(failure.message), failure.code, Bytes(failure.path)}};
+  const Value fields = Tuple{{failure.kind, Bytes(failure.message), failure.number, Bytes(failure.detail)}};
   const Object error(
       PyObject_CallObject(imported("mstore._errors", "from_native"), Object(from_value(fields))));
   PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error.get())), error);
@@ -27,6 +27,12 @@ void heartbeat(const Progress& progress) {
   const Value fields = Tuple{{std::string(progress.activity), progress.done, progress.total}};
   const Object ignored(
       PyObject_CallObject(imported("mstore._progress", "report"), Object(from_value(fields))));
+}
+
+void warn_now(const std::string& message) {
+  if (Py_IsInitialized() == 0) return;
+  const Gil gil;
+  call(imported("mstore._errors", "warn_each_time"), Object(from_value(message)));
 }
 
 }  // namespace
@@ -77,13 +83,13 @@ bool attempt(const std::function<void()>& work) {
   return false;
 }
 
-bool call_without_gil(const std::function<void()>& work) {
+bool call_without_gil(const std::function<void()>& work, bool endless) {
   std::vector<std::string> warnings;
   std::exception_ptr failure;
   const ParkAtExit parking;
   PyThreadState* thread = PyEval_SaveThread();
   try {
-    warnings = facade::watch(work, heartbeat);
+    warnings = facade::monitored(work, heartbeat, endless ? warn_now : nullptr);
   } catch (const std::exception&) {
     failure = std::current_exception();
   } catch (const PythonError&) {

@@ -27,7 +27,7 @@ PyObject* from_instances(const facade::Instances& instances);
 
 /// These return false with a Python exception set, if `work` throws.
 bool attempt(const std::function<void()>& work);
-/// Also passes on signals, progress and warnings.
-bool call_without_gil(const std::function<void()>& work);
+/// Also passes on signals, progress and warnings. An `endless` call's warnings do not wait for it to return.
+bool call_without_gil(const std::function<void()>& work, bool endless = false);
 
 }  // namespace mstore::host

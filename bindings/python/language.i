@@ -29,6 +29,10 @@ namespace mstore { class Supply; }
   if (!mstore::host::call_without_gil([&] { $action })) SWIG_fail;
 }
 
+%exception advance {
+  if (!mstore::host::call_without_gil([&] { $action }, true)) SWIG_fail;
+}
+
 // These never wait, and getting the GIL back from a busy thread would cost far more than they do.
 %define QUICK(NAME)
 %exception NAME {
@@ -40,9 +44,12 @@ QUICK(count)
 QUICK(info)
 QUICK(unpack)
 QUICK(~Tree)
+QUICK(~CacheHandle)
 QUICK(~GraphHandle)
 QUICK(~ModelHandle)
+QUICK(~RemoteHandle)
 QUICK(~StoreHandle)
+QUICK(~WatchHandle)
 QUICK(~WriterHandle)
 
 %extend mstore::facade::Tree {

@@ -18,6 +18,9 @@ namespace facade {
 struct Path {
   std::string bytes;
 };
+
+/// As bytes.
+Value plain_paths(const std::vector<std::filesystem::path>& paths);
 #endif
 
 /// A value that may hold tensors, until the language says what to make of them.
@@ -31,12 +34,12 @@ class Tree {
 class ModelHandle {
  public:
 #ifndef SWIG
-  ModelHandle(Model opened, std::string path, OpenOptions options)
-      : model(std::move(opened)), path_(std::move(path)), options_(options) {}
+  ModelHandle(Model opened, std::string path, OpenOptions options, bool in_remote = false)
+      : model(std::move(opened)), path_(std::move(path)), options_(options), in_remote_(in_remote) {}
   Model model;
 #endif
 
-  /// The absolute path of its file or its store.
+  /// The absolute path of its file, store or cache, or the location of its remote.
   Value path() const;
   /// Plain values from which `reopen` gives the same bytes, in any process.
   Value reference() const;
@@ -50,6 +53,7 @@ class ModelHandle {
   Value names() const;
   Value contains(const std::string& name) const;
   Tree* get(const std::string& name) const;
+  Tree* rows(const std::string& name, const Value& begin, const Value& end) const;
   Tree* tree(const Value& select) const;
   Value info(const std::string& name) const;
   Value locate(const std::string& name) const;
@@ -58,12 +62,15 @@ class ModelHandle {
   Value verify(const Value& select) const;
   Value diff(const ModelHandle& other, bool sizes) const;
   void prefetch() const;
+  /// For whoever is about to read every tensor: a remote then sends them in one batch. Others map as usual.
+  void will_read_all() const;
   void evict() const;
 
  private:
   ModelHandle();
   std::string path_;
   OpenOptions options_;
+  bool in_remote_;
 };
 
 class WriterHandle {
@@ -81,40 +88,6 @@ class WriterHandle {
   Writer writer_;
 };
 
-/// `options` are dicts with the keyword arguments of the Python API; a missing or None one has its default,
-/// and one that the call does not know is refused.
-class StoreHandle {
- public:
-  StoreHandle();
-  explicit StoreHandle(const Path& path);
-
-  Value path() const;
-  Value save(const std::string& name, const Value& tree, const Value& metadata, const Value& options) const;
-  WriterHandle* writer(const std::string& name, const Value& metadata, const Value& options) const;
-  Value derive(const std::string& base, const Value& tensors, const Value& metadata,
-               const Value& options) const;
-  Value import_model(const Path& source, const std::string& name, const Value& options) const;
-  ModelHandle* open(const std::string& ref, const Value& options) const;
-  Tree* load(const std::string& ref, const Value& options) const;
-  Value export_model(const std::string& ref, const Path& destination, const Value& options) const;
-  Value names() const;
-  Value resolve(const std::string& ref) const;
-  Value log(const std::string& name) const;
-  Value metadata(const Value& version) const;
-  Value tag(const std::string& ref, const std::string& tag) const;
-  void untag(const std::string& name, const std::string& tag) const;
-  Value remove(const std::string& ref, bool all) const;
-  Value prune(const std::string& name, const Value& keep) const;
-  Value gc(const Value& options) const;
-  Value verify(const Value& ref) const;
-  Value diff(const std::string& a, const std::string& b, bool sizes) const;
-  Value usage() const;
-  Value copy(const Value& refs, const StoreHandle& destination) const;
-
- private:
-  Store store_;
-};
-
 std::string library_version();
 /// Each dtype's name and bits, by code.
 Value dtype_table();
@@ -123,7 +96,6 @@ std::string safetensors_dtype(const std::string& name);
 
 std::string save_file(const Value& tree, const Path& path, const Value& metadata, const Value& options);
 ModelHandle* open_file(const Path& path, const Value& options);
-ModelHandle* reopen(const Value& reference);
 Tree* load_file(const Path& path, const Value& options);
 Value convert(const Path& source, const Path& destination, const Value& options);
 Value convert_quantized(const Path& source, const Path& destination, const Value& options);

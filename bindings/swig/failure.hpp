@@ -12,13 +12,16 @@ namespace mstore::facade {
 struct Failure {
   std::string kind;
   std::string message;
-  int code = 0;
-  std::string path;
+  /// An OSError's `errno` and path, or a RemoteError's status and code.
+  int number = 0;
+  std::string detail;
 };
 
 inline Failure describe(const std::exception& error) {
   if (const auto* system = dynamic_cast<const SystemError*>(&error))
     return {"OSError", error.what(), system->code(), system->path()};
+  if (const auto* remote = dynamic_cast<const RemoteError*>(&error))
+    return {"RemoteError", error.what(), remote->status(), remote->code()};
   if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr) return {"MemoryError", "out of memory"};
   if (dynamic_cast<const NotFoundError*>(&error) != nullptr) return {"NotFoundError", error.what()};
   if (dynamic_cast<const FormatError*>(&error) != nullptr) return {"FormatError", error.what()};

@@ -149,8 +149,9 @@ Value operator_names() {
 }
 
 Value mxnet_export(const ModelHandle& model, const Path& prefix, const Value& options) {
-  const mxnet::ExportedPaths paths =
-      mxnet::export_model(model.model, prefix.bytes, Options::read(options, for_exporting));
+  const auto exporting = Options::read(options, for_exporting);
+  model.will_read_all();
+  const mxnet::ExportedPaths paths = mxnet::export_model(model.model, prefix.bytes, exporting);
   return Tuple{{paths.symbol_path ? Value(Bytes(paths.symbol_path->string())) : Value(),
                 Bytes(paths.params_path.string())}};
 }
@@ -159,7 +160,9 @@ Tree* mxnet_match(const ModelHandle& model, const Value& parameters, const Value
   std::vector<mxnet::Parameter> wanted;
   for (const Value& pair : Options::typed<List>(parameters, "parameters", "a list").items)
     wanted.push_back({Options::strings(pair[0], "paths"), Options::strings(pair[1], "flat names")});
-  return new Tree{List{mxnet::match_parameters(model.model, wanted, Options::read(options, for_matching))}};
+  const auto matching = Options::read(options, for_matching);
+  model.will_read_all();
+  return new Tree{List{mxnet::match_parameters(model.model, wanted, matching)}};
 }
 
 }  // namespace mstore::facade

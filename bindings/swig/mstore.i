@@ -5,6 +5,7 @@
 
 %{
 #include "graph_facade.hpp"
+#include "place_facade.hpp"
 #include "transform_facade.hpp"
 %}
 
@@ -35,6 +36,7 @@ RETURNED(std::string)
 
 %nodefaultctor mstore::facade::Tree;
 %newobject get;
+%newobject rows;
 %newobject tree;
 %newobject writer;
 %newobject open;
@@ -46,6 +48,7 @@ RETURNED(std::string)
 
 %include "facade.hpp"
 %include "graph_facade.hpp"
+%include "place_facade.hpp"
 %include "transform_facade.hpp"
 
 #ifdef SWIGPERL

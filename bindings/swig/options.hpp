@@ -1,6 +1,8 @@
 #pragma once
 
 #include <algorithm>
+#include <chrono>
+#include <cmath>
 #include <functional>
 #include <string>
 #include <vector>
@@ -41,6 +43,12 @@ class Options {
     return all;
   }
 
+  static std::uint64_t natural(const Value& value, std::string_view name) {
+    const std::int64_t number = typed<std::int64_t>(value, name, "a whole number");
+    if (number < 0) throw ArgumentError(cat(quote(name), " must not be negative"));
+    return static_cast<std::uint64_t>(number);
+  }
+
   static Globs globs(const Value& value) {
     Globs all = strings(value, "select");
     if (all.empty() && !value.is_none())
@@ -60,6 +68,19 @@ class Options {
   std::optional<std::string> string(const std::string& name) const {
     return (*this)[name].is_none() ? std::nullopt : std::optional(text((*this)[name], name));
   }
+  std::optional<std::uint64_t> count(const std::string& name) const {
+    return (*this)[name].is_none() ? std::nullopt : std::optional(natural((*this)[name], name));
+  }
+  /// From seconds. Beyond thirty years or so, all are the same.
+  std::optional<std::chrono::milliseconds> duration(const std::string& name) const {
+    const Value& given = (*this)[name];
+    if (given.is_none()) return {};
+    const auto* whole = given.get_if<std::int64_t>();
+    const double seconds =
+        whole != nullptr ? static_cast<double>(*whole) : typed<double>(given, name, "seconds");
+    if (!(seconds >= 0)) throw ArgumentError(cat(quote(name), " must not be negative"));
+    return std::chrono::milliseconds(std::llround(std::min(seconds, 1e9) * 1000));
+  }
   /// Empty if the path is to decide.
   std::string format() const { return string("format").value_or(""); }
   Globs select() const { return globs((*this)["select"]); }
@@ -75,17 +96,17 @@ class Options {
             flag("verify")};
   }
 
-  CommitOptions for_committing() const {
-    const Value& expect = (*this)["expect"];
-    CommitOptions options{strings((*this)["tags"], "tags"), {}};
-    if (expect == Value(false)) {
-      options.expect = Expect::absent();
-    } else if (!expect.is_none()) {
-      typed<Dict>(expect, "expect", "a Version, or false for a name that must not exist");
-      options.expect = version(expect);
-    }
-    return options;
+  std::pair<OpenOptions, Globs> for_loading() const { return {for_opening(), select()}; }
+
+  Expect expect() const {
+    const Value& given = (*this)["expect"];
+    if (given.is_none()) return {};
+    if (given == Value(false)) return Expect::absent();
+    typed<Dict>(given, "expect", "a Version, or false for a name or tag that must not exist");
+    return version(given);
   }
+
+  CommitOptions for_committing() const { return {strings((*this)["tags"], "tags"), expect()}; }
 
   Attachments attachments(const Value& metadata) const {
     Attachments all;

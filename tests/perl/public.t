@@ -15,35 +15,46 @@ my %CALLS = (
     q{} => 'as_dtype compact convert convert_quantized dequantize dtype import load_file open_file progress '
         . 'quantize save_file to_float zeros_like',
     Bytes     => 'new',
+    Cache     => 'load max_bytes new offline open path remote resolve watch',
     Composite => 'attrs kind new parts',
     DType     => 'new',
     Error     => 'errno message path',
     Graph     => 'attrs from_json heads instantiate load new nodes save summary to_dot to_json without_amp_cast',
     MXNet     => 'export',
     Model     => 'close contains count diff evict file file_names files format get graph id info locate metadata '
-        . 'names prefetch sizes stats tree verify version',
-    Ops   => 'names register unregister',
-    Store => 'copy copy_with_report derive diff export_model gc import_model load log names new open path prune remove '
-        . 'resolve save tag untag usage verify writer',
+        . 'names prefetch rows sizes stats tree verify version',
+    Ops    => 'names register unregister',
+    Remote => 'diff export_model gc load location log names new open promote prune remove resolve rollback seal tag '
+        . 'untag usage verify watch',
+    Store => 'copy copy_with_report derive diff export_model follow gc import_model load log names new open path '
+        . 'promote prune pull push remove resolve rollback save seal tag untag usage verify watch writer',
     Values      => q{},
     Version     => 'bytes_added created id metadata name number ref tags',
+    Watch       => 'next poll',
     Writer      => 'abort add commit version',
     LossWarning => q{},
+    RemoteError => 'code status',
     map { $_ . 'Error' => q{} } qw(Argument Conflict Corrupt Format Memory NotFound OS Unsupported),
 );
 
-sub calls_of ($name) {
-    my $package = $name ? "MStore::$name" : 'MStore';
-    my @names   = grep { /\A[a-z]/ && $_ ne 'isa' } keys *{ qualify_to_ref("${package}::") }->%*;
-    return join q{ }, sort grep { *{ qualify_to_ref( $_, $package ) }{CODE} } @names;
+sub own_calls ($package) {
+    my @names = grep { /\A[a-z]/ && $_ ne 'isa' } keys *{ qualify_to_ref("${package}::") }->%*;
+    return grep { *{ qualify_to_ref( $_, $package ) }{CODE} } @names;
 }
 
-my @packages = grep { !/\A(?:Arguments|Nativec?)\z/ } q{}, map { /\A(\w+)::\z/ } keys %MStore::;
+# What a private base class gives counts as the class's own.
+sub calls_of ($name) {
+    my $package = $name ? "MStore::$name" : 'MStore';
+    return join q{ }, sort map { own_calls($_) } $package, grep { $package->isa($_) } qw(MStore::History MStore::Place);
+}
+
+my @packages = grep { !/\A(?:Arguments|History|Nativec?|Place)\z/ } q{}, map { /\A(\w+)::\z/ } keys %MStore::;
 is_deeply( { map { $_ => calls_of($_) } @packages }, \%CALLS, 'the calls' );
 
 my $store  = new_store();
 my $graph  = MStore::Graph->new( [ { op => 'null', name => 'x' } ], [ [ 0, 0 ] ] );
 my $model  = $store->open( $store->save( 'm', {} ) );
+my $remote = MStore::Remote->new( $store->path . '-remote' );
 my $saving = 'metadata files graph tags expect';
 
 # Each call, what it takes before its options, and the options.
@@ -61,7 +72,15 @@ for my $row (
     [ 'Store::import_model', 'self from to', 'select tags expect' ],
     [ 'Store::export_model', 'self ref to',  'format' ],
     [ 'Store::remove',       'self ref',     'all' ],
-    [ 'Store::prune',        'self name',    'keep' ],
+    [ 'Store::prune',        'self name',    'keep older_than dry_run' ],
+    [ 'Store::tag',          'self ref tag', 'expect' ],
+    [ 'Store::promote',      'self ref tag', 'keep expect' ],
+    [ 'Store::watch',        'self ref',     'interval' ],
+    [ 'Store::push',         'self to refs', 'all base compress expect' ],
+    [ 'Store::pull',         'self at refs', 'all name verify' ],
+    [ 'Store::follow',       'self at ref',  'all name verify interval on_pull' ],
+    [ 'Remote::gc',          'remote',       'dry_run grace' ],
+    [ 'Cache::new',          'class remote', 'path max_bytes offline' ],
     [ 'Store::gc',           'self',         'dry_run wait' ],
     [ 'Store::diff',         'self old new', 'sizes' ],
     [ 'Model::tree',         'model',        'select' ],
@@ -75,15 +94,16 @@ for my $row (
     )
 {
     my ( $name, $arguments, $options ) = $row->@*;
-    my %objects = ( self => $store, model => $model, graph => $graph );
-    my $call    = *{ qualify_to_ref("MStore::$name") }{CODE};
+    my %objects = ( self => $store, model => $model, graph => $graph, remote => $remote, class => 'MStore::Cache' );
+    my ( $package, $method ) = "MStore::$name" =~ /\A(.*)::(.*)\z/;
+    my $call    = $package->can($method);
     my $message = eval {
         $call->( ( map { $objects{$_} // $_ } split q{ }, $arguments ), unknown => 1 );
     } // $@->message;
     is( $message =~ tr/,//dr, "there is no option 'unknown'; choose from $options", $name );
 }
 
-for my $module (qw(Store Graph)) {
+for my $module (qw(Store Graph Remote Cache)) {
     my $script = 'my $s = MStore::Store->new(shift); exit $s->load( $s->save( "n", PDL->new(7) ) )->sclr';
     system $^X, ( map { "-I$_" } @INC ), "-MMStore::$module", '-e', $script, $store->path;
     is( $?, 7 << 8, "MStore::$module works without 'use MStore'" );

@@ -14,16 +14,30 @@ FACADES = Path(__file__).resolve().parents[2] / "bindings/swig"
 TREE = {"w": np.ones((2, 2), np.float32)}
 GRAPH = mstore.Graph([mstore.GraphNode(op="null", name="w")], [(0, 0)])
 
+
+def beside(file):
+    return native.RemoteHandle(file.with_name("remote"))
+
+
 #: Each takes a store's handle, a file, a path that is free, and options.
 CALLS = {
     "StoreHandle.save": lambda store, file, out, options: store.save("new", TREE, None, options),
     "StoreHandle.writer": lambda store, file, out, options: store.writer("new", None, options),
     "StoreHandle.derive": lambda store, file, out, options: store.derive("m", TREE, {"a": 1}, options),
     "StoreHandle.import_model": lambda store, file, out, options: store.import_model(file, "new", options),
-    "StoreHandle.open": lambda store, file, out, options: store.open("m", options),
-    "StoreHandle.load": lambda store, file, out, options: store.load("m", options),
-    "StoreHandle.export_model": lambda store, file, out, options: store.export_model("m", out, options),
+    "PlaceHandle.open": lambda store, file, out, options: store.open("m", options),
+    "PlaceHandle.load": lambda store, file, out, options: store.load("m", options),
+    "HistoryHandle.export_model": lambda store, file, out, options: store.export_model("m", out, options),
     "StoreHandle.gc": lambda store, file, out, options: store.gc(options),
+    "StoreHandle.push": lambda store, file, out, options: store.push(native.RemoteHandle(out), "m", options),
+    "StoreHandle.pull": lambda store, file, out, options: store.pull(beside(file), "pushed", options),
+    "StoreHandle.follow": lambda store, file, out, options: store.follow(beside(file), "pushed", options),
+    "PlaceHandle.watch": lambda store, file, out, options: store.watch("m", options),
+    "HistoryHandle.tag": lambda store, file, out, options: store.tag("m", "new", options),
+    "HistoryHandle.promote": lambda store, file, out, options: store.promote("m", "new", options),
+    "HistoryHandle.prune": lambda store, file, out, options: store.prune("m", {"keep": 1} | options),
+    "RemoteHandle.gc": lambda store, file, out, options: beside(file).gc(options),
+    "CacheHandle": lambda store, file, out, options: native.CacheHandle(beside(file), out, options),
     "GraphHandle.to_json": lambda store, file, out, options: GRAPH._handle.to_json(options),
     "GraphHandle.save": lambda store, file, out, options: GRAPH._handle.save(out, options),
     "save_file": lambda store, file, out, options: native.save_file(TREE, out, None, options),
@@ -43,6 +57,8 @@ def test_an_unread_option_is_refused_before_any_work(store, tmp_path, name, valu
     store.remove(store.save("garbage", {"w": np.arange(999)}))
     file = tmp_path / "in.mstore"
     mstore.save_file(TREE, file)
+    store.push(tmp_path / "remote", store.save("pushed", TREE))
+    store.remove("pushed", all=True)
     arguments = store._handle, file, tmp_path / "out.mstore"
     before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
     with pytest.raises(mstore.ArgumentError, match="there is no option 'mistyped'; choose from '"):

@@ -122,9 +122,24 @@ def test_the_perl_example_copies_nothing(store, perl):
     assert added < 8
 
 
+def test_perl_and_python_share_a_remote(store, perl, tmp_path):
+    remote = mstore.Remote(tmp_path / "remote")
+    store.push(remote, store.save("m", sample()))
+    script = """
+        my ( $store, $remote ) = ( MStore::Store->new(shift), MStore::Remote->new(shift) );
+        $store->save( 'again', $remote->load( 'm@' . shift ), tags => 'live' );
+        my $report = $store->push( $remote, 'again:live' );
+        print join q{ }, $remote->seal('again'), $report->{moved_bytes}, sort keys $report->%*;
+    """
+    printed = run(*perl, "-MMStore", "-e", script, tmp_path / "perl", remote.location, store.seal("m"))
+    assert printed.split() == [store.seal("m"), "0", *sorted(calls_of(mstore.TransferReport))]
+    assert lines(remote.open("again:live")) == lines(sample())
+
+
 def calls_of(kind):
     fields = {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
-    return {name for name in fields | set(vars(kind)) if not name.startswith("_")}
+    owners = [base for base in kind.__mro__ if base.__module__.startswith("mstore")]
+    return {name for name in fields.union(*map(vars, owners)) if not name.startswith("_")}
 
 
 def test_both_bindings_have_the_same_operations(perl):
@@ -153,5 +168,6 @@ def test_both_bindings_have_the_same_operations(perl):
     # Python's `copy` gives a list that is also the report.
     in_python["Store"].add("copy_with_report")
     in_python["Model"] |= {"names", "count", "contains", "get", "file", "file_names"}
+    in_python["Watch"].add("next")
     assert {name: in_perl.get(name) for name in in_python} == in_python
     assert errors <= set(in_perl)

@@ -21,12 +21,15 @@ def signature(function):
 
 
 def class_lines(name, kind):
-    bases = [base.__name__ for base in kind.__bases__ if base is not object]
+    # What a private base class gives counts as the class's own.
+    owners = [kind, *(base for base in kind.__mro__ if base.__module__.startswith("mstore._"))]
+    members = {member: value for owner in reversed(owners) for member, value in vars(owner).items()}
+    bases = [base.__name__ for base in kind.__bases__ if base not in (object, *owners)]
     fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
     yield f"class {name}({', '.join(bases)})"
     if fields and not kind.__dataclass_params__.init:
         yield from (f"{name}.{field}" for field in fields)
-    for member, value in sorted(vars(kind).items()):
+    for member, value in sorted(members.items()):
         value = getattr(value, "__func__", value)
         if member == "__init__" and value.__name__ == member:
             if signature(value) != "()":
@@ -53,13 +56,14 @@ def test_the_names_and_signatures_are_the_released_ones():
     assert public_lines() == Path(__file__).with_name("public_names.txt").read_text().splitlines()
 
 
-def test_handles_have_no_public_constructor_or_attribute_of_their_own(store):
+def test_handles_have_no_public_constructor_or_attribute_of_their_own(store, tmp_path):
     with store.writer("m") as writer:
         pass
-    for handle in writer, store.open("m"), writer.version:
+    for handle in writer, store.open("m"), writer.version, store.watch("m"):
         with pytest.raises(TypeError, match="comes from"):
             type(handle)()
-    for handle in writer, store.open("m"), store, mstore.spark.ModelBroadcast():
+    cache = mstore.Cache(tmp_path / "remote", tmp_path / "cache")
+    for handle in writer, store.open("m"), store, store.watch("m"), cache, cache.remote, mstore.spark.ModelBroadcast():
         assert [name for name in vars(handle) if not name.startswith("_")] == []
 
 

@@ -101,6 +101,34 @@ def a_collection(store, scratch):
 
 
 @fills
+def pulls(store, scratch):
+    source, remote = mstore.Store(scratch / "pusher"), scratch / "remote"
+    weights = np.random.default_rng(30).standard_normal(MIB, np.float32)
+    trees = [{"coded": weights + np.float32(i * 1e-4), "kept": noise(MIB, 31)} for i in range(4)]
+    for tree in trees:
+        source.push(remote, source.save("pulled", tree))
+    # Out of order, and with a gap in the numbers.
+    for number in (4, 1, 2):
+        store.pull(remote, f"pulled:v{number}", verify=True)
+        yield f"pulled:v{number}", fingerprint(trees[number - 1])
+
+
+@fills
+def promotions(store, scratch):
+    for number in range(4):
+        store.promote(store.save("promoted", [np.full(9, number)]), "live")
+    store.rollback("promoted", "live")
+    yield "promoted:live", fingerprint([np.full(9, 2)])
+    yield "promoted:live~2", fingerprint([np.full(9, 0)])
+
+
+@fills
+def a_seal(store, scratch):
+    tree = [noise(3 * MIB, 32)]
+    yield f"sealed@{store.seal(store.save('sealed', tree))}", fingerprint(tree)
+
+
+@fills
 def garbage_for_release_1(store, scratch):
     store.remove(store.save("removed", [noise(MIB, 22)]))
     yield from ()
@@ -117,14 +145,19 @@ def release_1():
     return Path(done.stdout.strip())
 
 
-def test_release_1_uses_a_store_that_we_wrote(release_1, store, tmp_path):
-    expected = dict(entry for fill in FILLERS for entry in fill(store, tmp_path))
+def visit_by(release_1, store):
     before = contents(store)
-
     command = [sys.executable, HERE / "store_visitor.py", store.path]
     visit = json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(release_1)}))
     assert Path(visit["package"]).is_relative_to(release_1)
     assert visit["before"] == before
+    return visit
+
+
+def test_release_1_uses_a_store_that_we_wrote(release_1, store, tmp_path):
+    expected = dict(entry for fill in FILLERS for entry in fill(store, tmp_path))
+    before = contents(store)
+    visit = visit_by(release_1, store)
     assert visit["freed_bytes"] >= MIB
 
     for _ in range(2):
@@ -134,3 +167,15 @@ def test_release_1_uses_a_store_that_we_wrote(release_1, store, tmp_path):
         assert {ref: fingerprint(store.load(ref)) for ref in expected} == expected
         store.gc()
     assert store.load(store.derive("visitor", tensors={"ours": np.ones(1)}), verify=True).keys() == {"w", "ours"}
+
+
+def test_release_1_uses_a_cache_as_a_store(release_1, store, tmp_path):
+    """A cache has a folder of its own, since it evicts whatever that holds."""
+    cache = mstore.Cache(tmp_path / "remote", tmp_path / "cache", max_bytes=5 * MIB)
+    for seed in range(3):
+        tree = [noise(2 * MIB, 40 + seed)]
+        store.push(cache.remote, store.save("m", tree))
+        cache.load("m")
+    assert visit_by(release_1, mstore.Store(cache.path))["before"]
+    for ref in "m:v3", "m":
+        assert fingerprint(cache.load(ref, verify=True)) == fingerprint(tree)

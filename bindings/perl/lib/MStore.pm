@@ -6,18 +6,20 @@ use Exporter  qw(import);
 use PDL::Lite ();
 
 use MStore::Arguments qw(attachments is_ndarray opening options path_text refuse);
+use MStore::Cache     ();
 use MStore::Error     ();
 use MStore::Graph     ();
 use MStore::MXNet     ();
 use MStore::Model     ();
 use MStore::Native    ();
 use MStore::Ops       ();
+use MStore::Remote    ();
 use MStore::Store     ();
 use MStore::Values    ();
 
 MStore::Native::connect_to_pdl();
 
-our $VERSION = MStore::Native::library_version();    ## no critic (ProhibitComplexVersion)
+our $VERSION   = MStore::Native::library_version();    ## no critic (ProhibitComplexVersion)
 our @EXPORT_OK = qw(
     save_file load_file open_file convert convert_quantized
     dtype as_dtype to_float compact zeros_like quantize dequantize progress
@@ -139,7 +141,8 @@ characters: one that holds undecoded UTF-8 is refused, so write C<use utf8>, and
 Paths are given and returned as Perl's own C<open> takes them. A call that fails dies with an L<MStore::Error>.
 
 L<MStore::Store> holds versions of models, L<MStore::Model> is an open model, and L<MStore::Values> says what
-a tree may hold. L<MStore::Graph>, L<MStore::Ops> and L<MStore::MXNet> serve models that have a graph.
+a tree may hold. L<MStore::Remote> holds versions in a bucket or a folder, and L<MStore::Cache> maps them from there.
+L<MStore::Graph>, L<MStore::Ops> and L<MStore::MXNet> serve models that have a graph.
 
 =head1 FUNCTIONS
 
@@ -243,10 +246,10 @@ the error on.
 
 =head1 FORKS AND THREADS
 
-A forked child can use everything but an open L<MStore::Writer>. A new thread can use stores and versions. It
-gets no copy of models, graphs, writers or ndarrays, and must open its own.
+A forked child can use everything but an open L<MStore::Writer>. A new thread can use stores, remotes, caches and
+versions. It gets no copy of models, graphs, writers, watches or ndarrays, and must open its own.
 
-L<Storable> freezes stores, versions, graphs and models, so they can be passed between processes. A model is frozen
-as its path, id and options, and thawing opens the same bytes.
+L<Storable> freezes stores, remotes, caches, versions, graphs and models, so they can be passed between processes. A
+model is frozen as its path or location, id and options, and thawing opens the same bytes.
 
 =cut

@@ -3,6 +3,7 @@
 from importlib import import_module as _import_module
 from types import ModuleType as _Module
 
+from mstore._cache import Cache
 from mstore._composite import Composite
 from mstore._errors import (
     ArgumentError,
@@ -12,6 +13,7 @@ from mstore._errors import (
     FormatError,
     LossWarning,
     NotFoundError,
+    RemoteError,
     UnsupportedError,
 )
 from mstore._files import convert, convert_quantized, load_file, open_file, save_file
@@ -20,6 +22,7 @@ from mstore._model import Model
 from mstore._native import native as _library
 from mstore._progress import Progress, progress
 from mstore._publishing import publish as _publish
+from mstore._remote import Remote
 from mstore._reports import (
     ChangeSize,
     Damage,
@@ -29,6 +32,7 @@ from mstore._reports import (
     NameUsage,
     QuantizedMatrix,
     QuantizeReport,
+    RemoteUsageReport,
     Sizes,
     TensorInfo,
     TensorStats,
@@ -39,6 +43,7 @@ from mstore._reports import (
 from mstore._store import Store, Writer
 from mstore._transforms import compact, dequantize, quantize, zeros_like
 from mstore._version import Version
+from mstore._watch import Watch
 
 __version__: str = _library.library_version()
 
@@ -54,6 +59,7 @@ def __getattr__(name: str) -> _Module:
 
 __all__ = [
     "ArgumentError",
+    "Cache",
     "ChangeSize",
     "Composite",
     "ConflictError",
@@ -74,6 +80,9 @@ __all__ = [
     "Progress",
     "QuantizeReport",
     "QuantizedMatrix",
+    "Remote",
+    "RemoteError",
+    "RemoteUsageReport",
     "Sizes",
     "Store",
     "TensorInfo",
@@ -83,6 +92,7 @@ __all__ = [
     "UsageReport",
     "VerifyReport",
     "Version",
+    "Watch",
     "Writer",
     "compact",
     "convert",

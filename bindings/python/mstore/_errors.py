@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from types import FrameType
 
 
 class Error(Exception):
@@ -37,20 +38,44 @@ class ArgumentError(Error, ValueError):
     """A malformed name or option, or a handle used after it was closed."""
 
 
+class RemoteError(Error):
+    """The network or a remote's service failed."""
+
+    def __init__(self, message: str, status: int = 0, code: str = "") -> None:
+        super().__init__(message)
+        #: HTTP's; 0 if no answer came.
+        self.status = status
+        #: The service's own, such as "AccessDenied"; empty if it gave none.
+        self.code = code
+
+
 class LossWarning(UserWarning):
-    """An import skipped something, or an export could not hold it."""
+    """An import skipped something, an export could not hold it, or a cache or a watch has lost its remote."""
+
+
+def _first_frame_outside() -> tuple[int, FrameType]:
+    """Warnings blame it. Its level counts from the caller."""
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("mstore."):
+        level, frame = level + 1, frame.f_back
+    return level, frame
 
 
 def warn_of_loss(message: str) -> None:
-    """Blames the first line outside the package."""
-    level, frame = 1, sys._getframe()
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("mstore."):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, LossWarning, stacklevel=level)
+    warnings.warn(message, LossWarning, stacklevel=_first_frame_outside()[0])
 
 
-def from_native(kind: str, message: bytes, code: int, path: bytes) -> Exception:
+def warn_each_time(message: str) -> None:
+    """`warnings.warn` would show only the first of the outages that one loop meets."""
+    frame = _first_frame_outside()[1]
+    module = frame.f_globals.get("__name__", "<string>")
+    warnings.warn_explicit(message, LossWarning, frame.f_code.co_filename, frame.f_lineno, module)
+
+
+def from_native(kind: str, message: bytes, number: int, detail: bytes) -> Exception:
     if kind == "OSError":
-        return OSError(code, os.strerror(code), os.fsdecode(path))
+        return OSError(number, os.strerror(number), os.fsdecode(detail))
+    if kind == "RemoteError":
+        return RemoteError(message.decode(errors="replace"), number, detail.decode(errors="replace"))
     error: type[Exception] = MemoryError if kind == "MemoryError" else globals()[kind]
     return error(message.decode(errors="replace"))

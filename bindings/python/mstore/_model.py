@@ -1,5 +1,6 @@
 """An open model."""
 
+import operator
 import os
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -19,30 +20,34 @@ from mstore._reports import (
     tensor_info,
     verify_report,
 )
-from mstore._version import Version, version_from
+from mstore._version import Home, Version, version_from
 
 
 class Model(Mapping[str, Any]):
-    """A read-only mapping from flat names to tensors, from `open_file` or `Store.open`.
+    """A read-only mapping from flat names to tensors, from `open_file`, or the `open` of a store, remote or cache.
 
     It goes on showing the same bytes whatever happens to its path or store. Look-ups in one model give the
     same memory; separate opens never do. Tensors outlive it. It is thread-safe, and pickles as a reference.
+
+    A remote's model fetches each tensor when it is first used, while `tree` and `prefetch` fetch many at once.
     """
 
     _state: tuple[Any, Loader] | None
     _framework: Framework
-    #: Of the file or the store.
+    #: Of the file, the store or the cache; or the remote's location.
     _path: str
+    _home: Home
     _version: Version | None
 
     def __init__(self) -> None:
         raise TypeError("a Model comes from Store.open or mstore.open_file")
 
-    def _adopt(self, handle: Any, framework: Framework) -> None:
+    def _adopt(self, handle: Any, framework: Framework, home: Home | None) -> None:
         self._state, self._framework = (handle, Loader(framework)), framework
         self._path = os.fsdecode(handle.path())
+        self._home = self._path if home is None else home
         fields = handle.version()
-        self._version = None if fields is None else version_from(fields, self._path)
+        self._version = None if fields is None else version_from(fields, self._home)
 
     def _open_state(self) -> tuple[Any, Loader]:
         if (state := self._state) is None:
@@ -104,6 +109,11 @@ class Model(Mapping[str, Any]):
     def __len__(self) -> int:
         return int(self._handle.count())
 
+    def rows(self, name: str, begin: int, end: int) -> Any:
+        """The part of a tensor from `begin` up to `end` in its first dimension. A remote sends only those chunks."""
+        # The model's own loader would keep every part alive.
+        return self._handle.rows(name, operator.index(begin), operator.index(end)).unpack(Loader(self._framework))
+
     def tree(self, select: Strings | None = None) -> Any:
         """The tree as it was saved, or the part of it whose flat names match the globs."""
         handle, loader = self._open_state()
@@ -156,16 +166,18 @@ class Model(Mapping[str, Any]):
     def __repr__(self) -> str:
         return f"<mstore.Model {self._name!r}, {'closed' if self._state is None else f'{len(self)} tensors'}>"
 
-    def __getstate__(self) -> tuple[Any, Framework]:
-        return self._handle.reference(), self._framework
+    def __getstate__(self) -> tuple[Any, ...]:
+        state = self._handle.reference(), self._framework
+        return state if isinstance(self._home, str) else (*state, self._home)
 
-    def __setstate__(self, state: tuple[Any, Framework]) -> None:
-        self._adopt(native.reopen(state[0]), state[1])
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        home = state[2] if len(state) > 2 else None
+        self._adopt((native if home is None else home._handle).reopen(state[0]), state[1], home)
 
 
-def model_from(handle: Any, framework: Framework) -> Model:
+def model_from(handle: Any, framework: Framework, home: Home | None = None) -> Model:
     model = Model.__new__(Model)
-    model._adopt(handle, framework)
+    model._adopt(handle, framework, home)
     return model
 
 

@@ -4,6 +4,8 @@ import importlib
 import os
 import warnings
 from collections.abc import Iterable
+from datetime import timedelta
+from numbers import Real
 from typing import Any, Literal, TypeAlias
 
 from mstore._errors import ArgumentError
@@ -17,6 +19,8 @@ PathLike: TypeAlias = "str | bytes | os.PathLike[str] | os.PathLike[bytes]"
 Framework: TypeAlias = Literal["numpy", "np", "torch", "pt"] | None
 Mode: TypeAlias = Literal["private", "readonly", "copy"]
 Strings: TypeAlias = str | Iterable[str]
+#: A number is seconds.
+Duration: TypeAlias = timedelta | float
 
 
 def listed(strings: Strings | None) -> list[str] | None:
@@ -25,6 +29,16 @@ def listed(strings: Strings | None) -> list[str] | None:
     if isinstance(strings, bytes | dict):
         raise ArgumentError(f"tags, globs and names are a str or a list of them, not {type(strings).__name__}")
     return [strings] if isinstance(strings, str) else list(strings)
+
+
+def seconds(duration: object, name: str) -> float | None:
+    if duration is None:
+        return None
+    if isinstance(duration, timedelta):
+        return duration.total_seconds()
+    if isinstance(duration, bool) or not isinstance(duration, Real):
+        raise ArgumentError(f"{name!r} must be seconds or a timedelta, not {type(duration).__name__}")
+    return float(duration)
 
 
 def decoded(paths: Iterable[bytes]) -> list[str]:

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from mstore._native import decoded
-from mstore._version import Version, version_from
+from mstore._version import Home, Version, version_from
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,6 +129,19 @@ class UsageReport:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RemoteUsageReport(UsageReport):
+    """`stored_bytes` and `dead_bytes` count chunks as they are coded, and `disk_bytes` every object."""
+
+    #: The distinct chunks of every version, as a store would hold them.
+    raw_bytes: int
+    #: What those take in the remote, with the bases that they need.
+    coded_bytes: int
+
+
+_Usage = TypeVar("_Usage", bound=UsageReport)
+
+
+@dataclass(frozen=True, kw_only=True)
 class GcReport:
     freed_bytes: int
     #: Left behind, in segments that are mostly alive.
@@ -164,20 +177,26 @@ class QuantizeReport:
 class TransferReport(list[Version]):
     """What one call that moves versions did. It is also the list of those, as the destination numbers them."""
 
-    #: The bytes of tensors and files that this call sent; and the part of those that went with each version.
+    #: The bytes of tensors and files that this call sent, as coded; and the part of those that went with each version.
     moved_bytes: int = 0
     moved_bytes_each: Sequence[int] = ()
     #: What the versions would take as files of their own.
     logical_bytes: int = 0
     #: The tags that this call set or moved in the destination, as NAME:TAG.
     moved_tags: Sequence[str] = ()
+    #: Made of a remote, retries included.
+    requests: int = 0
+    #: What `moved_bytes` would have been with no coding.
+    raw_bytes: int = 0
+    #: For each version of a push, the ref of the model that it was coded against, or "".
+    bases: Sequence[str] = ()
 
     @property
     def versions(self) -> list[Version]:
         return list(self)
 
 
-def transfer_report(fields: dict[str, Any], destination: str) -> TransferReport:
+def transfer_report(fields: dict[str, Any], destination: Home) -> TransferReport:
     report = TransferReport(version_from(version, destination) for version in fields.pop("versions"))
     vars(report).update(fields)
     return report
@@ -199,9 +218,9 @@ def diff_report(fields: dict[str, Any]) -> DiffReport:
     return DiffReport(**fields | parts)
 
 
-def usage_report(fields: dict[str, Any]) -> UsageReport:
+def usage_report(fields: dict[str, Any], kind: type[_Usage]) -> _Usage:
     parts: dict[str, Any] = {"names": [NameUsage(**name) for name in fields["names"]]}
-    return UsageReport(**fields | parts)
+    return kind(**fields | parts)
 
 
 def quantize_report(fields: dict[str, Any]) -> QuantizeReport:

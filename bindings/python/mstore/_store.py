@@ -1,34 +1,30 @@
 """A store of named, versioned models."""
 
-import operator
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any, Literal, TypeAlias
 
-from mstore._errors import ArgumentError
+from mstore._cache import Cache
+from mstore._errors import ArgumentError, Error
 from mstore._files import attached
 from mstore._graph import Graph, packed
-from mstore._loader import Loader
-from mstore._model import Model, model_from
-from mstore._native import Framework, Mode, PathLike, Strings, decoded, listed, native
-from mstore._reports import (
-    DiffReport,
-    GcReport,
-    TransferReport,
-    UsageReport,
-    VerifyReport,
-    diff_report,
-    transfer_report,
-    usage_report,
-    verify_report,
-)
-from mstore._version import Ref, Version, identity, ref_text, version_from
-
-Expect: TypeAlias = Version | Literal[False] | None
+from mstore._model import Model
+from mstore._native import Duration, PathLike, Strings, listed, native, seconds
+from mstore._place import Expect as Expect
+from mstore._place import History, Place, expecting
+from mstore._remote import Remote, as_remote
+from mstore._reports import GcReport, TransferReport, UsageReport, transfer_report, usage_report
+from mstore._version import Home, Ref, Version, ref_text, ref_texts, version_from
+from mstore._watch import OnPull, Watch, watch_from
 
 
 def _commit_options(tags: Strings, expect: Expect) -> dict[str, Any]:
-    return {"tags": listed(tags), "expect": identity(expect) if isinstance(expect, Version) else expect}
+    return {"tags": listed(tags)} | expecting(expect)
+
+
+def _pull_options(all: bool, name: str | None, verify: bool) -> dict[str, Any]:
+    return {"all": bool(all), "name": name, "verify": bool(verify)}
 
 
 def _save_options(
@@ -76,12 +72,12 @@ class Writer:
             self.commit()
 
 
-class Store:
+class Store(History):
     """A directory of named, versioned models that share their bytes. The first save creates it.
 
     Any number of threads and processes may use one store. A ref is NAME, NAME:TAG, NAME:vN,
-    NAME@ID-PREFIX or a `Version`. `expect` is the version that must still be the newest, or False
-    if the name must not exist.
+    NAME@ID-PREFIX, NAME@sha256:SEAL or a `Version`. A commit's `expect` is the version that must still be
+    the newest, or False if the name must not exist.
     """
 
     def __init__(self, path: "PathLike | None" = None) -> None:
@@ -98,11 +94,12 @@ class Store:
     def __reduce__(self) -> tuple[Any, ...]:
         return Store, (self._path,)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Store) and other._path == self._path
+    @property
+    def _home(self) -> Home:
+        return self._path
 
-    def __hash__(self) -> int:
-        return hash(self._path)
+    def _identity(self) -> object:
+        return self._path
 
     def _kept(self, fields: dict[str, Any]) -> Version:
         return version_from(fields, self._path, with_metadata=True)
@@ -156,93 +153,115 @@ class Store:
         follow it, unless given too.
         """
         options = _save_options(files, graph, tags, expect) | {"name": name, "delete": listed(delete)}
-        flat = dict(tensors) if isinstance(tensors, Model) else tensors
-        return self._kept(self._handle.derive(ref_text(base), flat, metadata, options))
-
-    def load(
-        self,
-        ref: Ref,
-        *,
-        framework: Framework = None,
-        mode: Mode = "private",
-        select: Strings | None = None,
-        verify: bool = False,
-        device: Any = None,
-    ) -> Any:
-        """The saved tree, with tensors that view the store's files.
-
-        `select` prunes it by globs on flat names. `verify` hashes what is selected first. `device` moves
-        each torch storage once, keeping ties.
-        """
-        loader = Loader(framework, device)
-        options = {"mode": mode, "select": listed(select), "verify": bool(verify)}
-        return self._handle.load(ref_text(ref), options).unpack(loader)
-
-    def open(self, ref: Ref, *, framework: Framework = None, mode: Mode = "private", verify: bool = False) -> Model:
-        return model_from(self._handle.open(ref_text(ref), {"mode": mode, "verify": bool(verify)}), framework)
+        if isinstance(tensors, Model):
+            tensors._handle.will_read_all()
+            tensors = dict(tensors)
+        return self._kept(self._handle.derive(ref_text(base), tensors, metadata, options))
 
     def import_model(
         self, source: PathLike, name: str, *, select: Strings | None = None, tags: Strings = (), expect: Expect = None
     ) -> Version:
-        """Commits a file, a shard index or a folder. `select` picks files of a folder."""
+        """Commits a file, a shard index, a folder or hf://ORG/MODEL[@REVISION]. `select` picks their files."""
         options = _commit_options(tags, expect) | {"select": listed(select)}
         return self._kept(self._handle.import_model(source, name, options))
 
-    def export_model(self, ref: Ref, destination: PathLike, *, format: str | None = None) -> list[str]:
-        """Returns every path written. What the format cannot hold is an error or a `LossWarning`."""
-        return decoded(self._handle.export_model(ref_text(ref), destination, {"format": format}))
-
-    def names(self) -> list[str]:
-        return list(self._handle.names())
-
-    def resolve(self, ref: Ref) -> Version:
-        return version_from(self._handle.resolve(ref_text(ref)), self._path)
-
-    def log(self, name: str) -> list[Version]:
-        """Newest first."""
-        return [version_from(fields, self._path) for fields in self._handle.log(name)]
-
-    def tag(self, ref: Ref, tag: str) -> Version:
-        """A tag names one version; tagging again moves it."""
-        return version_from(self._handle.tag(ref_text(ref), tag), self._path)
-
-    def untag(self, name: str, tag: str) -> None:
-        self._handle.untag(name, tag)
-
-    def remove(self, ref: Ref, *, all: bool = False) -> list[Version]:
-        """Returns what it removed. A bare name needs `all`. Only `gc` frees bytes."""
-        return [self._kept(fields) for fields in self._handle.remove(ref_text(ref), bool(all))]
-
-    def prune(self, name: str, *, keep: int) -> list[Version]:
-        """Keeps the `keep` newest versions and every tagged one, and returns the others."""
-        return [self._kept(fields) for fields in self._handle.prune(name, operator.index(keep))]
-
-    def gc(self, *, dry_run: bool = False, wait: float = 30.0) -> GcReport:
+    def gc(self, *, dry_run: bool = False, wait: Duration = 30.0) -> GcReport:
         """Frees what no version uses, and heals what it can. It waits `wait` seconds for other writers."""
-        return GcReport(**self._handle.gc({"dry_run": bool(dry_run), "wait": wait}))
-
-    def verify(self, ref: Ref | None = None) -> VerifyReport:
-        """Hashes one version, or the whole store."""
-        return verify_report(self._handle.verify(None if ref is None else ref_text(ref)))
-
-    def diff(self, a: Ref, b: Ref, *, sizes: bool = False) -> DiffReport:
-        """`sizes` reads the changed tensors, to say how far each has moved."""
-        return diff_report(self._handle.diff(ref_text(a), ref_text(b), bool(sizes)))
+        return GcReport(**self._handle.gc({"dry_run": bool(dry_run), "wait": seconds(wait, "wait")}))
 
     def usage(self) -> UsageReport:
-        return usage_report(self._handle.usage())
+        return usage_report(self._handle.usage(), UsageReport)
 
     def copy(self, refs: Ref | Iterable[Ref], destination: "Store | PathLike") -> TransferReport:
         """Copies versions with their ids, names and tags, sending only missing chunks.
 
         Repeating it changes nothing, and an older version never becomes the newest.
         """
+        if isinstance(destination, Remote | Cache):
+            raise ArgumentError(f"copy needs a store, not {destination!r}; use push to send versions to a remote")
         target = destination if isinstance(destination, Store) else Store(os.fspath(destination))
-        texts = [ref_text(ref) for ref in ([refs] if isinstance(refs, str | Version) else refs)]
-        return transfer_report(self._handle.copy(texts, target._handle), target._path)
+        return transfer_report(self._handle.copy(ref_texts(refs), target._handle), target._path)
+
+    def push(
+        self,
+        remote: "Remote | PathLike",
+        refs: Ref | Iterable[Ref],
+        *,
+        all: bool = False,
+        base: Ref | Literal[False] | None = None,
+        compress: bool = True,
+        expect: Expect = None,
+    ) -> TransferReport:
+        """Sends versions, and only the chunks that the remote lacks. After an interruption, it goes on from there.
+
+        It moves only a tag that a ref names; `all` sends every version and tag of each name. `base` is the model in
+        the remote to code deltas against: None finds one, and False takes none. Without `compress`, chunks go raw.
+        `expect`, for one ref, must hold its tag in the remote, or be the newest there if it names no tag.
+        """
+        target = as_remote(remote)
+        options = expecting(expect) | {
+            "all": bool(all),
+            "base": ref_text(base) if isinstance(base, Version) else base,
+            "compress": bool(compress),
+        }
+        return transfer_report(self._handle.push(target._handle, ref_texts(refs), options), target)
+
+    def pull(
+        self,
+        remote: "Remote | PathLike",
+        refs: Ref | Iterable[Ref],
+        *,
+        all: bool = False,
+        name: str | None = None,
+        verify: bool = False,
+    ) -> TransferReport:
+        """As `push`, the other way. Versions keep the remote's numbers, and appear whole or not at all.
+
+        If another model holds a number here, it raises `ConflictError`; `name` pulls under another name.
+        `verify` hashes the chunks that the store has already, and fetches those that are damaged.
+        """
+        fields = self._handle.pull(as_remote(remote)._handle, ref_texts(refs), _pull_options(all, name, verify))
+        return transfer_report(fields, self._path)
+
+    def follow(
+        self,
+        remote: "Remote | PathLike",
+        ref: Ref,
+        *,
+        all: bool = False,
+        name: str | None = None,
+        verify: bool = False,
+        interval: Duration = 2.0,
+        on_pull: OnPull | None = None,
+    ) -> Watch:
+        """Watches a remote's ref, and pulls each version before it gives it. `on_pull` gets each pull's report."""
+        if on_pull is not None and not callable(on_pull):
+            raise ArgumentError(f"'on_pull' must be a function, not a {type(on_pull).__name__}")
+        options = _pull_options(all, name, verify) | {"interval": seconds(interval, "interval")}
+        handle = self._handle.follow(as_remote(remote)._handle, ref_text(ref), options)
+        return watch_from(handle, str(ref), self._path, on_pull)
+
+
+#: A path is a remote's location.
+Readable: TypeAlias = "Store | Remote | Cache | PathLike"
 
 
 def require_store(store: Store) -> Store:
     if not isinstance(store, Store):
-        raise ArgumentError(f"'store' must be a mstore.Store(path), not a {type(store).__name__}")
+        advice = "; save into a store, and push from there" if isinstance(store, Place) else ""
+        raise ArgumentError(f"'store' must be a mstore.Store(path), not a {type(store).__name__}{advice}")
     return store
+
+
+def require_readable(store: Readable) -> Place:
+    if isinstance(store, Place):
+        return store
+    if isinstance(store, str) and "://" in store:
+        return Remote(store)
+    # A path may as well be a slip, for a store or for a model's name.
+    with suppress(Error, OSError):
+        if (remote := Remote(store)).names():
+            return remote
+    raise ArgumentError(
+        f"'store' must be a mstore.Store(path), a Cache, a Remote or a remote's location, not a {type(store).__name__}"
+    )

@@ -29,13 +29,17 @@ sub sample () {
 
 sub calls_of ($package) {
     my @names = grep { /\A[a-z]/ && $package->can($_) } keys *{ qualify_to_ref("${package}::") }->%*;
-    return [ grep { svref_2object( $package->can($_) )->GV->STASH->NAME eq $package } @names ];
+    return grep { svref_2object( $package->can($_) )->GV->STASH->NAME eq $package } @names;
+}
+
+sub methods_of ($class) {
+    return [ map { calls_of($_) } mro::get_linear_isa($class)->@* ];
 }
 
 my ( $action, $path, $name ) = @ARGV;
 if ( $action eq 'operations' ) {
     my @classes = map { /\A([A-Z]\w+)::\z/ } keys %MStore::;
-    say encode_json( { q{} => calls_of('MStore'), map { $_ => calls_of("MStore::$_") } @classes } );
+    say encode_json( { q{} => [ calls_of('MStore') ], map { $_ => methods_of("MStore::$_") } @classes } );
     exit;
 }
 

@@ -12,10 +12,10 @@ use overload     ();
 use MStore::Error  ();
 use MStore::Values ();
 
-our @EXPORT_OK = qw(attachments is_a is_ndarray name_text opening options packed_graph path_text refuse);
+our @EXPORT_OK = qw(attachments is_a is_ndarray name_text name_texts opening options packed_graph path_text refuse);
 
-my %FLAG   = map { $_ => 1 } qw(all deduplicate dry_run durable remove_amp_cast sizes verify);
-my %NUMBER = map { $_ => 1 } qw(epoch keep wait);
+my %FLAG   = map { $_ => 1 } qw(all compress deduplicate dry_run durable offline remove_amp_cast sizes verify);
+my %NUMBER = map { $_ => 1 } qw(epoch grace interval keep max_bytes older_than wait);
 
 sub unimport ($) {
     my $package = caller;
@@ -37,6 +37,12 @@ sub path_text ($path) { return blessed($path) && overload::Method( $path, q{""} 
 
 sub name_text ($ref) { return is_a( $ref, 'MStore::Version' ) ? $ref->ref . q{@} . $ref->id : $ref }
 
+sub name_texts ($refs) {
+    return [ map { name_text($_) } ref $refs eq 'ARRAY' ? $refs->@* : $refs ];
+}
+
+sub _expected ($version) { return is_a( $version, 'MStore::Version' ) ? $version->_identity : $version || !!0 }
+
 sub options ( $pairs, @known ) {
     my $choice = 'choose from ' . join ', ', @known;
     refuse("options must be name => value pairs; $choice") if $pairs->@* % 2;
@@ -50,6 +56,7 @@ sub options ( $pairs, @known ) {
             : $NUMBER{$name} && looks_like_number($value) ? 0 + $value
             :                                               $value;
     }
+    $given{expect} = _expected( $given{expect} ) if defined $given{expect};
     return \%given;
 }
 
@@ -74,10 +81,6 @@ sub attachments ($given) {
         $rest{files} = \%files;
     }
     $rest{graph} = packed_graph( $rest{graph} ) if defined $rest{graph};
-    my $expect = $rest{expect};
-    if ( defined $expect ) {
-        $rest{expect} = is_a( $expect, 'MStore::Version' ) ? $expect->_identity : $expect || !!0;
-    }
     return ( delete $rest{metadata}, \%rest );
 }
 
@@ -118,6 +121,10 @@ A path object's string.
 =head2 name_text
 
 A version's ref and id, so that it cannot name another model in another store.
+
+=head2 name_texts
+
+An array of those, from one ref or an array of them.
 
 =head2 options
 

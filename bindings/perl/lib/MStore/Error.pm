@@ -17,6 +17,13 @@ package MStore::ConflictError { use parent -norequire, 'MStore::Error' }
 
 package MStore::ArgumentError { use parent -norequire, 'MStore::Error' }
 
+package MStore::RemoteError {
+    use parent -norequire, 'MStore::Error';
+
+    sub status ($self) { return $self->{status} }
+    sub code   ($self) { return $self->{code} }
+}
+
 package MStore::OSError { use parent -norequire, 'MStore::Error' }
 
 package MStore::MemoryError { use parent -norequire, 'MStore::Error' }
@@ -38,8 +45,12 @@ sub errno   ($self) { return $self->{errno} }
 sub path    ($self) { return $self->{path} }
 
 # The native module calls these two.
-sub _from_native ( $kind, $message, $errno, $path ) {
-    return "MStore::$kind"->_new( $message, $kind eq 'OSError' ? ( errno => $errno, path => $path ) : () );
+sub _from_native ( $kind, $message, $number, $detail ) {
+    my %fields = (
+        OSError     => { errno  => $number, path => $detail },
+        RemoteError => { status => $number, code => $detail },
+    );
+    return "MStore::$kind"->_new( $message, ( $fields{$kind} // {} )->%* );
 }
 
 sub _warn ($message) {
@@ -90,6 +101,10 @@ Another writer came first, the store is busy, or a name is ambiguous.
 
 A malformed name or option, or a handle used after it was closed.
 
+=item MStore::RemoteError
+
+The network or a remote's service failed.
+
 =item MStore::OSError
 
 A system call failed.
@@ -100,7 +115,8 @@ Memory ran out.
 
 =item MStore::LossWarning
 
-Given to C<warn>, not C<die>: an import skipped something, or an export could not hold it.
+Given to C<warn>, not C<die>: an import skipped something, an export could not hold it, or a cache or a watch has
+lost its remote.
 
 =back
 
@@ -117,5 +133,13 @@ The error number of an C<MStore::OSError>.
 =head2 path
 
 The path of an C<MStore::OSError>.
+
+=head2 status
+
+The HTTP status of an C<MStore::RemoteError>; 0 if no answer came.
+
+=head2 code
+
+The service's own code for an C<MStore::RemoteError>, such as C<AccessDenied>; empty if it gave none.
 
 =cut

@@ -2,24 +2,30 @@ package MStore::Model;
 
 use v5.36;
 
-use Scalar::Util qw(blessed);
+use Scalar::Util qw(blessed looks_like_number);
 
 use MStore::Arguments qw(is_a options refuse);
 use MStore::Graph     ();
 use MStore::Native    ();
 use MStore::Version   ();
 
-sub _new ( $class, $handle ) { return bless( {}, $class )->_adopt($handle) }
+# $home is as for a version.
+sub _new ( $class, $handle, $home = undef ) { return bless( {}, $class )->_adopt( $handle, $home ) }
 
-sub _adopt ( $self, $handle ) {
+sub _adopt ( $self, $handle, $home ) {
     my ( $path, $fields ) = ( $handle->path->$*, $handle->version );
-    $self->%* = ( handle => $handle, name => $fields ? $fields->{ref} : $path, cache => {} );
-    $self->{version} = MStore::Version->_new( $fields, $path ) if $fields;
+    $self->%* = ( handle => $handle, home => $home, name => $fields ? $fields->{ref} : $path, cache => {} );
+    $self->{version} = MStore::Version->_new( $fields, $home // $path ) if $fields;
     return $self;
 }
 
-sub STORABLE_freeze ( $self, $ )                { return ( q{}, $self->_handle->reference ) }
-sub STORABLE_thaw   ( $self, $, $, $reference ) { return $self->_adopt( MStore::Native::reopen($reference) ) }
+sub STORABLE_freeze ( $self, $ ) {
+    return ( q{}, $self->_handle->reference, grep { blessed $_ } $self->{home} );
+}
+
+sub STORABLE_thaw ( $self, $, $, $reference, $home = undef ) {
+    return $self->_adopt( $home ? $home->_handle->reopen($reference) : MStore::Native::reopen($reference), $home );
+}
 
 sub _handle ($self) {
     my $handle = $self->{handle};
@@ -54,6 +60,11 @@ sub stats    ( $self, $name ) { return $self->_handle->stats($name) }
 # An lvalue, as PDL's slices are, so that `.=` works on the call.
 sub get : lvalue ( $self, $name ) {
     my $ndarray = $self->_handle->get($name)->unpack( $self->{cache} // {} );
+    return $ndarray;
+}
+
+sub rows : lvalue ( $self, $name, $begin, $end ) {
+    my $ndarray = $self->_handle->rows( $name, map { looks_like_number($_) ? 0 + $_ : $_ } $begin, $end )->unpack( {} );
     return $ndarray;
 }
 
@@ -114,6 +125,8 @@ Tensors by flat name: a tensor's path in the tree, joined with C</>. A model goe
 whatever happens to its path or store. Look-ups in one model give the same memory; separate opens never do.
 Ndarrays outlive it.
 
+A remote's model fetches each tensor when it is first used, while L</tree> and L</prefetch> fetch many at once.
+
 Reports are hash references, with the fields that they have in Python.
 
 =head1 METHODS
@@ -133,6 +146,13 @@ Whether there is a tensor of that name.
 =head2 get
 
 The ndarray of that name. Tied names give one object.
+
+=head2 rows
+
+    my $part = $model->rows( $name, $begin, $end );
+
+The part of a tensor from C<$begin> up to C<$end> in its first dimension, which is the ndarray's last. A remote sends
+only the chunks that hold it.
 
 =head2 tree
 

@@ -2,34 +2,26 @@ package MStore::Store;
 
 use v5.36;
 
-use Scalar::Util qw(blessed);
+use parent 'MStore::History';
 
-use MStore::Arguments qw(attachments is_a name_text opening options path_text);
-use MStore::Model     ();
+use MStore::Arguments qw(attachments is_a name_text name_texts options path_text refuse);
 use MStore::Native    ();
-use MStore::Version   ();
+use MStore::Remote    ();
+use MStore::Watch     ();
 use MStore::Writer    ();
 
 my @COMMITTING = qw(metadata files graph tags expect);
+my @PULLING    = qw(all name verify);
 
 sub new ( $class, $path = undef ) {
-    my $handle = MStore::Native::StoreHandle->new( defined $path ? path_text($path) : () );
-    return bless { handle => $handle, path => $handle->path->$* }, $class;
+    return $class->_new( MStore::Native::StoreHandle->new( defined $path ? path_text($path) : () ) );
 }
 
-# A new thread gets no copy of the handle.
-sub _handle ($self) {
-    $self->{handle} = MStore::Native::StoreHandle->new( $self->{path} ) if !blessed $self->{handle};
-    return $self->{handle};
-}
+sub _new_handle ($self) { return MStore::Native::StoreHandle->new( $self->{path} ) }
+sub _home       ($self) { return $self->{path} }
 
-sub STORABLE_freeze ( $self, $ )           { return ( q{}, [ $self->{path} ] ) }
-sub STORABLE_thaw   ( $self, $, $, $path ) { return $self->{path} = $path->[0] }
-
-sub _version ( $self, $fields ) { return MStore::Version->_new( $fields, $self->{path} ) }
-
-sub _versions ( $self, $all ) {
-    return map { $self->_version($_) } $all->@*;
+sub _kept_versions ( $self, $all ) {
+    return map { $_->_kept } $self->_versions($all);
 }
 
 sub path ($self) { return $self->{path} }
@@ -51,60 +43,44 @@ sub derive ( $self, $base, @pairs ) {
     return $self->_version( $self->_handle->derive( name_text($base), $tensors, attachments($given) ) )->_kept;
 }
 
-sub load ( $self, $ref, @pairs ) {
-    return $self->_handle->load( name_text($ref), opening( \@pairs, 'select' ) )->unpack( {} );
-}
-
-sub open ( $self, $ref, @pairs ) {
-    return MStore::Model->_new( $self->_handle->open( name_text($ref), opening( \@pairs ) ) );
-}
-
 sub import_model ( $self, $source, $name, @pairs ) {
     my ( undef, $given ) = attachments( options( \@pairs, qw(select tags expect) ) );
     return $self->_version( $self->_handle->import_model( path_text($source), $name, $given ) )->_kept;
 }
 
-sub export_model ( $self, $ref, $destination, @pairs ) {
-    my $paths = $self->_handle->export_model( name_text($ref), path_text($destination), options( \@pairs, 'format' ) );
-    return map { "$_" } $paths->@*;
-}
-
-sub names   ($self)               { return $self->_handle->names->@* }
-sub resolve ( $self, $ref )       { return $self->_version( $self->_handle->resolve( name_text($ref) ) ) }
-sub log     ( $self, $name )      { return $self->_versions( $self->_handle->log($name) ) }
-sub tag     ( $self, $ref, $tag ) { return $self->_version( $self->_handle->tag( name_text($ref), $tag ) ) }
-
-sub untag ( $self, $name, $tag ) {
-    $self->_handle->untag( $name, $tag );
-    return;
-}
-
-sub remove ( $self, $ref, @pairs ) {
-    my $removed = $self->_handle->remove( name_text($ref), !!options( \@pairs, 'all' )->{all} );
-    return map { $_->_kept } $self->_versions($removed);
-}
-
-sub prune ( $self, $name, @pairs ) {
-    return map { $_->_kept } $self->_versions( $self->_handle->prune( $name, options( \@pairs, 'keep' )->{keep} ) );
-}
-
-sub gc     ( $self, @pairs )       { return $self->_handle->gc( options( \@pairs, qw(dry_run wait) ) ) }
-sub verify ( $self, $ref = undef ) { return $self->_handle->verify( defined $ref ? q{} . name_text($ref) : undef ) }
-sub usage  ($self)                 { return $self->_handle->usage }
-
-sub diff ( $self, $old, $new, @pairs ) {
-    return $self->_handle->diff( name_text($old), name_text($new), !!options( \@pairs, 'sizes' )->{sizes} );
-}
+sub gc ( $self, @pairs ) { return $self->_handle->gc( options( \@pairs, qw(dry_run wait) ) ) }
 
 sub copy ( $self, $refs, $destination ) {
     return $self->copy_with_report( $refs, $destination )->{versions}->@*;
 }
 
 sub copy_with_report ( $self, $refs, $destination ) {
-    my $target = is_a( $destination, __PACKAGE__ )          ? $destination : __PACKAGE__->new( $destination // q{} );
-    my @refs   = map { name_text($_) } ref $refs eq 'ARRAY' ? $refs->@*    : $refs;
-    my $report = $self->_handle->copy( \@refs, $target->_handle );
-    return { $report->%*, versions => [ $target->_versions( $report->{versions} ) ] };
+    if ( is_a( $destination, 'MStore::Place' ) && !is_a( $destination, __PACKAGE__ ) ) {
+        refuse('copy needs a store; use push to send versions to a remote');
+    }
+    my $target = is_a( $destination, __PACKAGE__ ) ? $destination : __PACKAGE__->new( $destination // q{} );
+    return $target->_transfer_report( $self->_handle->copy( name_texts($refs), $target->_handle ) );
+}
+
+sub push ( $self, $remote, $refs, @pairs ) {
+    my $given  = options( \@pairs, qw(all base compress expect) );
+    my $target = MStore::Remote->_from($remote);
+    $given->{base} = name_text( $given->{base} ) || !!0 if defined $given->{base};
+    return $target->_transfer_report( $self->_handle->push( $target->_handle, name_texts($refs), $given ) );
+}
+
+sub pull ( $self, $remote, $refs, @pairs ) {
+    my $given  = options( \@pairs, @PULLING );
+    my $source = MStore::Remote->_from($remote);
+    return $self->_transfer_report( $self->_handle->pull( $source->_handle, name_texts($refs), $given ) );
+}
+
+sub follow ( $self, $remote, $ref, @pairs ) {
+    my $given   = options( \@pairs, @PULLING, qw(interval on_pull) );
+    my $source  = MStore::Remote->_from($remote);
+    my $on_pull = delete $given->{on_pull};
+    refuse(q{'on_pull' must be a code reference}) if defined $on_pull && ref $on_pull ne 'CODE';
+    return MStore::Watch->_new( $self->_handle->follow( $source->_handle, name_text($ref), $given ), $self, $on_pull );
 }
 
 no MStore::Arguments;
@@ -128,9 +104,9 @@ MStore::Store - a directory of named, versioned models that share their bytes
 
 Any number of threads and processes may use one store. Every change is atomic, and durable once it returns.
 
-A ref is C<NAME> (the newest version), C<NAME:TAG>, C<NAME:vN>, C<NAME@ID-PREFIX> or an L<MStore::Version>. Where
-an option takes an array of strings, one string will do. Reports are hash references, with the fields that they
-have in Python.
+A ref is C<NAME> (the newest version), C<NAME:TAG>, C<NAME:vN>, C<NAME@ID-PREFIX>, C<NAME@sha256:SEAL> or an
+L<MStore::Version>. Where an option takes an array of strings, one string will do. Reports are hash references, with
+the fields that they have in Python.
 
 =head1 METHODS
 
@@ -182,7 +158,7 @@ An L<MStore::Model>.
 
     my $version = $store->import_model( $source, $name, select => \@globs, tags => \@tags, expect => $old );
 
-Commits a file, a shard index or a folder. C<select> picks files of a folder.
+Commits a file, a shard index, a folder or C<hf://ORG/MODEL[@REVISION]>. C<select> picks files of the last two.
 
 =head2 export_model
 
@@ -202,11 +178,36 @@ The version that a ref names now.
 
 A list of a name's versions, newest first.
 
+=head2 seal
+
+    my $pinned = 'mlp@' . $store->seal('mlp:best');
+
+C<sha256:HEX>, over the model and every byte of it. It is the same in every store and remote, and C<NAME@sha256:HEX>
+names no other content.
+
+=head2 watch
+
+    my $watch = $store->watch( $ref, interval => 2 );
+
+An L<MStore::Watch>, which looks every C<interval> seconds.
+
 =head2 tag
 
-    my $version = $store->tag( $ref, $tag );
+    my $version = $store->tag( $ref, $tag, expect => $holder );
 
-A tag names one version; tagging again moves it.
+A tag names one version; tagging again moves it. C<expect> is the version that must hold the tag now, or 0 if none may.
+
+=head2 promote
+
+    my $version = $store->promote( $ref, $tag, keep => 3, expect => $holder );
+
+As L</tag>, and in the same commit gives the tag's C<keep> former holders the tags C<TAG~1>, C<TAG~2> and so on.
+
+=head2 rollback
+
+    my $version = $store->rollback( $name, $tag );
+
+Undoes the last L</promote>, and returns the version that holds the tag again.
 
 =head2 untag
 
@@ -222,9 +223,10 @@ A bare name needs C<all>. Only L</gc> frees bytes.
 
 =head2 prune
 
-    my @removed = $store->prune( $name, keep => 3 );
+    my @removed = $store->prune( $name, keep => 3, older_than => 86400, dry_run => 0 );
 
-Keeps the C<keep> newest versions and every tagged one.
+Keeps the C<keep> newest versions and every tagged one. C<older_than>, in seconds, spares younger versions too.
+C<dry_run> only says what would go.
 
 =head2 gc
 
@@ -265,5 +267,34 @@ an older version never becomes the newest.
 
 As C<copy>, with a hash of what this call did: C<versions>, C<moved_bytes>, C<moved_bytes_each>, C<logical_bytes>, and
 C<moved_tags> as C<NAME:TAG>.
+
+=head2 push
+
+    my $report = $store->push( $remote_or_location, \@refs, all => 0, base => $ref, compress => 1, expect => $old );
+
+Sends versions to an L<MStore::Remote>, and only the chunks that it lacks. Repeated after an interruption, it goes on
+from where it was. It moves only a tag that a ref names; C<all> sends every version and tag of each name.
+
+C<base> is the model in the remote to code deltas against. Without it one is found, and 0 takes none.
+C<< compress => 0 >> sends chunks raw. C<expect>, for one ref, must hold its tag in the remote, or be the newest there
+if the ref names no tag; 0 means that there must be none.
+
+The report is that of L</copy_with_report>, with the versions as the remote numbers them. It also has C<requests>;
+C<raw_bytes>, what C<moved_bytes> would have been with no coding; and C<bases>, a ref or an empty string for each version.
+
+=head2 pull
+
+    my $report = $store->pull( $remote_or_location, \@refs, all => 0, name => $local_name, verify => 0 );
+
+As L</push>, the other way. Versions keep the remote's numbers, and appear whole or not at all. If another model holds
+a number here, it dies with an C<MStore::ConflictError>; C<name> pulls under another name. C<verify> hashes the chunks
+that the store has already, and fetches those that are damaged.
+
+=head2 follow
+
+    my $watch = $store->follow( $remote_or_location, $ref, interval => 2, on_pull => sub ($report) { ... } );
+
+An L<MStore::Watch> of a remote's ref, which pulls each version before it gives it. It also takes the options of
+L</pull>.
 
 =cut

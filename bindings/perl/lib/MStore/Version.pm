@@ -13,7 +13,8 @@ use overload
 
 sub _equals ( $self, $other, @ ) { return is_a( $other, __PACKAGE__ ) && name_text($self) eq name_text($other) }
 
-sub _new ( $class, $fields, $store ) { return bless { $fields->%*, _store => $store }, $class }
+# $home is a remote, a cache, or a store's path.
+sub _new ( $class, $fields, $home ) { return bless { $fields->%*, _store => $home }, $class }
 
 # Reads the metadata now, for a version that may outlive its manifest. A failure shows when it is asked for.
 sub _kept ($self) {
@@ -34,7 +35,10 @@ sub created     ($self) { return $self->{created} }
 sub bytes_added ($self) { return $self->{bytes_added} }
 
 sub metadata ($self) {
-    return $self->{metadata} //= MStore::Native::StoreHandle->new( $self->{_store} )->metadata( $self->_identity );
+    return $self->{metadata} if $self->{metadata};
+    my $home   = $self->{_store};
+    my $handle = is_a( $home, 'MStore::Place' ) ? $home->_handle : MStore::Native::StoreHandle->new($home);
+    return $self->{metadata} = $handle->metadata( $self->_identity );
 }
 
 no MStore::Arguments;

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from mstore._errors import FormatError, NotFoundError, UnsupportedError
 from mstore._model import Model
-from mstore._store import Store, require_store
+from mstore._store import Readable, require_readable
 from mstore._version import Ref
 
 _GRAPH_FILE = "model.onnx"
@@ -23,16 +23,18 @@ _PACKED = ("int2", "uint2", "int4", "uint4", "float4_", "float6_")
 
 
 def session(
-    store: Store, ref: Ref, prepack: bool = False, *, providers: Sequence[Any] | None = None, options: Any = None
+    store: Readable, ref: Ref, prepack: bool = False, *, providers: Sequence[Any] | None = None, options: Any = None
 ) -> Any:
     """An `onnxruntime.InferenceSession` for an imported ONNX model. It outlives `remove` and `gc`.
+
+    `store` may be a Cache, or a Remote, whose weights are fetched into memory.
 
     `prepack` lets the runtime copy weights into the layout that its kernels prefer, which is faster, and private
     to the process. `options` is a `SessionOptions` for this session alone.
     """
     options = onnxruntime.SessionOptions() if options is None else options
     options.add_session_config_entry("session.disable_prepacking", "0" if prepack else "1")
-    with require_store(store).open(ref, framework="numpy", mode="readonly") as model:
+    with require_readable(store).open(ref, framework="numpy", mode="readonly") as model:
         weights = _Weights(model, use_files=True)
         try:
             return weights.start(options, providers)
@@ -59,6 +61,7 @@ class _Weights:
             self.proto = onnx.load_model_from_string(model.files[file])
         except DecodeError as error:
             raise FormatError(f"{file!r} of {model._name!r} is not an ONNX model; import it again") from error
+        model._handle.will_read_all()
         for tensor in self.proto.graph.initializer:
             self._place(tensor, can_lend=True)
         outer = {id(tensor): tensor for tensor in self.proto.graph.initializer}

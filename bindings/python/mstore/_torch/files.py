@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ import torch
 from mstore import _files
 from mstore._errors import ArgumentError
 from mstore._loader import Loader
+from mstore._model import Model, model_from
 from mstore._native import Framework, Mode, PathLike, native
+from mstore._remote import Remote
 from mstore._reports import TensorInfo
 from mstore._torch.attach import MismatchError, some
 
@@ -105,12 +108,21 @@ def _aliases(tensors: Mapping[str, Any], candidates: Collection[str]) -> dict[st
 
 
 class safe_open:
-    """An open file of any format that mstore reads, with the methods of `safetensors.safe_open`."""
+    """An open file of any format that mstore reads, with the methods of `safetensors.safe_open`.
 
-    def __init__(self, filename: PathLike, framework: Framework, device: Any = "cpu", *, backend: str = "mmap") -> None:
+    `filename` may also be an open model, which stays open. Of a remote's, a slice fetches only its rows.
+    """
+
+    def __init__(
+        self, filename: "PathLike | Model", framework: Framework, device: Any = "cpu", *, backend: str = "mmap"
+    ) -> None:
         spelt: Framework = "torch" if str(framework) == "pytorch" else framework
         self._loader = Loader(spelt, device)
-        self._model = _files.open_file(filename, framework=spelt, mode=_mode(backend))
+        mode = _mode(backend)
+        if isinstance(filename, Model):
+            self._model = model_from(filename._handle, spelt, filename._home)
+        else:
+            self._model = _files.open_file(filename, framework=spelt, mode=mode)
 
     def __enter__(self) -> "safe_open":
         return self
@@ -132,15 +144,38 @@ class safe_open:
         return self._moved(self._model[name])
 
     def get_tensors(self) -> dict[str, Any]:
+        self._model._handle.will_read_all()
         # A loader of its own moves shared storages once, and then lets go of them.
         loader = Loader("torch" if self._loader.torch else "numpy", self._loader.device)
         return {name: self._model._handle.get(name).unpack(loader) for name in self._model}
 
     def get_slice(self, name: str) -> "_Slice":
-        return _Slice(self, self._model[name], self._model.info(name))
+        tensor = _Rows(self._model, name) if isinstance(self._model._home, Remote) else self._model[name]
+        return _Slice(self, tensor, self._model.info(name))
 
     def _moved(self, tensor: Any) -> Any:
         return tensor if self._loader.device is None else tensor.to(self._loader.device)
+
+
+class _Rows:
+    """Stands for a remote's tensor, and fetches the rows that an index takes."""
+
+    def __init__(self, model: Model, name: str) -> None:
+        # A slice outlives the `with` block, as it does for a file.
+        self._model, self._info = model_from(model._handle, model._framework, model._home), model.info(name)
+
+    def __getitem__(self, index: Any) -> Any:
+        name, shape = self._info.name, self._info.shape
+        first, *rest = index if isinstance(index, tuple) and index else (index,)
+        # A vector of packed floats is indexed by its bytes.
+        if len(shape) > 1 or (shape and self._info.nbytes >= shape[0]):
+            if isinstance(first, slice) and (taken := range(shape[0])[first]).step > 0:
+                rows = self._model.rows(name, taken.start, taken[-1] + 1 if taken else taken.start)
+                return rows[(slice(None, None, taken.step), *rest)]
+            if isinstance(first, Integral) and not isinstance(first, bool):
+                row = range(shape[0])[int(first)]
+                return self._model.rows(name, row, row + 1)[(0, *rest)]
+        return self._model[name][index]
 
 
 class _Slice:

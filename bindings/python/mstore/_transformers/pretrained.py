@@ -19,7 +19,7 @@ import transformers
 from mstore._errors import ArgumentError, FormatError, NotFoundError, UnsupportedError
 from mstore._model import Model
 from mstore._native import Strings
-from mstore._store import Expect, Store, require_store
+from mstore._store import Expect, Readable, Store, require_readable, require_store
 from mstore._torch.attach import MismatchError, attach, some, state, transient_buffers, view_of
 from mstore._version import Ref, Version
 
@@ -66,15 +66,17 @@ def save_pretrained(
     return require_store(store).save(name, dict(state(model)), metadata=marks, files=files, tags=tags, expect=expect)
 
 
-def from_pretrained(store: Store, ref: Ref, cls: Any = None, **options: Any) -> Any:
+def from_pretrained(store: Readable, ref: Ref, cls: Any = None, **options: Any) -> Any:
     """A model, in eval mode, whose weights are a fresh copy-on-write mapping of the stored ones.
+
+    `store` may be a Cache, or a Remote, whose weights are fetched into memory.
 
     `cls` is a model class or an Auto class; the default is the one that the configuration names. `options` go to
     transformers, as `num_labels` or `dtype` would. Nothing that the model brings is ever run.
     """
     if options.pop("trust_remote_code", False):
         raise ArgumentError("mstore never runs a model's code; import its class yourself, and pass it as cls")
-    with require_store(store).open(ref, framework="torch") as stored, tempfile.TemporaryDirectory() as scratch:
+    with require_readable(store).open(ref, framework="torch") as stored, tempfile.TemporaryDirectory() as scratch:
         label = stored._name
         _check_config(stored, cls)
         _extract(stored, (name for name in (_CONFIG, _GENERATION_CONFIG) if name in stored.files), scratch)
@@ -108,11 +110,11 @@ def from_pretrained(store: Store, ref: Ref, cls: Any = None, **options: Any) -> 
     return (model, outcome) if options.get("output_loading_info") else model
 
 
-def load_tokenizer(store: Store, ref: Ref, **options: Any) -> Any:
+def load_tokenizer(store: Readable, ref: Ref, **options: Any) -> Any:
     """The tokenizer that was saved or imported with a model. `options` go to `AutoTokenizer`."""
     if options.pop("trust_remote_code", False):
         raise ArgumentError("mstore never runs a model's code; export the model, and load the tokenizer from there")
-    with require_store(store).open(ref) as stored:
+    with require_readable(store).open(ref) as stored:
         names = [
             name
             for name in stored.files

@@ -10,8 +10,11 @@
 namespace mstore::facade {
 
 /// Runs `work`, and returns its warnings. `heartbeat` lets the script see signals and progress: about twenty
-/// times a second, and at the last moment at which a commit can be stopped.
-inline std::vector<std::string> watch(const std::function<void()>& work, void (*heartbeat)(const Progress&)) {
+/// times a second, and at the last moment at which a commit can be stopped. For a call that may never return,
+/// `warn_now` takes each warning as it comes instead.
+inline std::vector<std::string> monitored(const std::function<void()>& work,
+                                          void (*heartbeat)(const Progress&),
+                                          void (*warn_now)(const std::string&)) {
   using namespace std::chrono_literals;
   std::vector<std::string> warnings;
   const Monitor monitor(
@@ -21,7 +24,10 @@ inline std::vector<std::string> watch(const std::function<void()>& work, void (*
         next = now + 50ms;
         heartbeat(progress);
       },
-      [&](const std::string& message) { warnings.push_back(message); });
+      [&](const std::string& message) {
+        if (warn_now != nullptr) return warn_now(message);
+        warnings.push_back(message);
+      });
   work();
   return warnings;
 }

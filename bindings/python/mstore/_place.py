@@ -1,0 +1,137 @@
+"""What stores, remotes and caches have in common."""
+
+import operator
+from typing import Any, Literal, TypeAlias
+
+from mstore._loader import Loader
+from mstore._model import Model, model_from
+from mstore._native import Duration, Framework, Mode, PathLike, Strings, decoded, listed, seconds
+from mstore._reports import DiffReport, VerifyReport, diff_report, verify_report
+from mstore._version import Home, Ref, Version, identity, ref_text, version_from
+from mstore._watch import Watch, watch_from
+
+Expect: TypeAlias = Version | Literal[False] | None
+
+
+def expecting(expect: Expect) -> dict[str, Any]:
+    return {"expect": identity(expect) if isinstance(expect, Version) else expect}
+
+
+class Place:
+    """A store, a remote or a cache."""
+
+    _handle: Any
+
+    @property
+    def _home(self) -> Home:
+        return self
+
+    def _identity(self) -> object:
+        raise NotImplementedError
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Place) and other._identity() == self._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _version(self, fields: dict[str, Any]) -> Version:
+        return version_from(fields, self._home)
+
+    def resolve(self, ref: Ref) -> Version:
+        """The version that a ref names now."""
+        return self._version(self._handle.resolve(ref_text(ref)))
+
+    def load(
+        self,
+        ref: Ref,
+        *,
+        framework: Framework = None,
+        mode: Mode = "private",
+        select: Strings | None = None,
+        verify: bool = False,
+        device: Any = None,
+    ) -> Any:
+        """The saved tree, with tensors that view a store's or a cache's files. A remote fetches them into memory.
+
+        `select` prunes it by globs on flat names. `verify` hashes what is selected first. `device` moves
+        each torch storage once, keeping ties.
+        """
+        loader = Loader(framework, device)
+        options = {"mode": mode, "select": listed(select), "verify": bool(verify)}
+        return self._handle.load(ref_text(ref), options).unpack(loader)
+
+    def open(self, ref: Ref, *, framework: Framework = None, mode: Mode = "private", verify: bool = False) -> Model:
+        """A cache fetches the whole model first, if it must. A remote fetches each tensor when it is first used."""
+        handle = self._handle.open(ref_text(ref), {"mode": mode, "verify": bool(verify)})
+        return model_from(handle, framework, self._home)
+
+    def watch(self, ref: Ref, *, interval: Duration = 2.0) -> Watch:
+        """Iterates over the version that `ref` names now, and then each change. A cache has fetched it first."""
+        handle = self._handle.watch(ref_text(ref), {"interval": seconds(interval, "interval")})
+        return watch_from(handle, str(ref), self._home)
+
+
+class History(Place):
+    """A store or a remote."""
+
+    def _kept(self, fields: dict[str, Any]) -> Version:
+        """For a version that may be asked for its metadata after it has gone."""
+        return self._version(fields)
+
+    def export_model(self, ref: Ref, destination: PathLike, *, format: str | None = None) -> list[str]:
+        """Returns every path written. What the format cannot hold is an error or a `LossWarning`."""
+        return decoded(self._handle.export_model(ref_text(ref), destination, {"format": format}))
+
+    def names(self) -> list[str]:
+        return list(self._handle.names())
+
+    def log(self, name: str) -> list[Version]:
+        """Newest first."""
+        return [self._version(fields) for fields in self._handle.log(name)]
+
+    def seal(self, ref: Ref) -> str:
+        """A SHA-256 of the model and all its bytes, as "sha256:HEX". NAME@sha256:HEX names no other content."""
+        return str(self._handle.seal(ref_text(ref)))
+
+    def tag(self, ref: Ref, tag: str, *, expect: Expect = None) -> Version:
+        """A tag names one version; tagging again moves it. `expect` must hold it now, or be False if none may."""
+        return self._version(self._handle.tag(ref_text(ref), tag, expecting(expect)))
+
+    def untag(self, name: str, tag: str) -> None:
+        self._handle.untag(name, tag)
+
+    def promote(self, ref: Ref, tag: str, *, keep: int = 3, expect: Expect = None) -> Version:
+        """As `tag`, and in the same commit gives its `keep` former holders the tags TAG~1, TAG~2 and so on."""
+        options = expecting(expect) | {"keep": operator.index(keep)}
+        return self._version(self._handle.promote(ref_text(ref), tag, options))
+
+    def rollback(self, name: str, tag: str) -> Version:
+        """Undoes the last `promote`, and returns the version that holds the tag again."""
+        return self._version(self._handle.rollback(name, tag))
+
+    def remove(self, ref: Ref, *, all: bool = False) -> list[Version]:
+        """Returns what it removed. A bare name needs `all`. Only `gc` frees bytes."""
+        return [self._kept(fields) for fields in self._handle.remove(ref_text(ref), bool(all))]
+
+    def prune(
+        self, name: str, *, keep: int, older_than: Duration | None = None, dry_run: bool = False
+    ) -> list[Version]:
+        """Keeps the `keep` newest versions and every tagged one, and returns the others.
+
+        `older_than`, a timedelta or seconds, spares younger versions too. `dry_run` removes nothing.
+        """
+        options = {
+            "keep": operator.index(keep),
+            "older_than": seconds(older_than, "older_than"),
+            "dry_run": bool(dry_run),
+        }
+        return [self._kept(fields) for fields in self._handle.prune(name, options)]
+
+    def verify(self, ref: Ref | None = None) -> VerifyReport:
+        """Hashes one version, or all. A remote must fetch them."""
+        return verify_report(self._handle.verify(None if ref is None else ref_text(ref)))
+
+    def diff(self, a: Ref, b: Ref, *, sizes: bool = False) -> DiffReport:
+        """`sizes` reads the changed tensors, to say how far each has moved."""
+        return diff_report(self._handle.diff(ref_text(a), ref_text(b), bool(sizes)))
