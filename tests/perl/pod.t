@@ -19,7 +19,8 @@ for my $file ( sort grep { /\AMStore\b/ && !/Native/ } keys %INC ) {
     my %documented = map  { $_ => 1 } $checker->node;
     my @public     = grep { /\A[a-z]/ && $package->can($_) } keys *{ qualify_to_ref("${package}::") }->%*;
     my @own        = grep { svref_2object( $package->can($_) )->GV->STASH->NAME eq $package } @public;
-    push @own, grep { /\A[a-z]/ && $package->can($_) } keys %MStore::Place::, keys %MStore::History::
+    push @own, grep { /\A[a-z]/ && $package->can($_) && !UNIVERSAL->can($_) } keys %MStore::Place::,
+        keys %MStore::History::
         if $package eq 'MStore::Store';
     is_deeply( [ grep { !$documented{$_} } sort @own ], [], "$package documents every public call" );
 }

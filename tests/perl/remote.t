@@ -158,9 +158,15 @@ subtest 'a server that refuses' => sub {
             "\r\n\r\n$body";
     }
     _exit(0) if !$server;
-    local @ENV{qw(no_proxy NO_PROXY)} = ('127.0.0.1') x 2;
-    my $error
-        = fails( sub { MStore::Remote->new( 'http://127.0.0.1:' . $socket->sockport )->names }, 'RemoteError', '403' );
+    local %ENV = (
+        AWS_ENDPOINT_URL            => 'http://127.0.0.1:' . $socket->sockport,
+        AWS_ACCESS_KEY_ID           => 'testkey',
+        AWS_SECRET_ACCESS_KEY       => 'testsecret',
+        AWS_EC2_METADATA_DISABLED   => 'true',
+        AWS_CONFIG_FILE             => '/dev/null',
+        AWS_SHARED_CREDENTIALS_FILE => '/dev/null',
+    );
+    my $error = fails( sub { MStore::Remote->new('s3://bucket/models')->names }, 'RemoteError', '403' );
     kill KILL => $server;
     waitpid $server, 0;
     is_deeply( [ $error->status, $error->code ], [ 403, 'AccessDenied' ] );

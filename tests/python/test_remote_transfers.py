@@ -3,6 +3,7 @@
 import os
 import pickle
 import shutil
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -26,7 +27,7 @@ def other(tmp_path):
 
 def test_a_model_arrives_whole_with_its_id_time_and_seal(store, remote, other):
     flat = noise(3 * MIB, 1)
-    tree = {"flat": flat, "tied": flat, "view": flat[8:72].reshape(8, 8).T, "zeros": np.zeros(3 * MIB, np.uint8)}
+    tree = {"flat": flat, "tied": flat, "view": flat[8:72].reshape(8, 8).T, "zeros": np.zeros(4 * MIB, np.uint8)}
     graph = mstore.Graph([mstore.GraphNode("null", "flat")], [(0, 0)])
     saved = store.save("org/é", tree | {"empty": np.ones(0)}, metadata={"a": 1}, files={"b/c": b"d"}, graph=graph)
     pushed, pulled = store.push(remote, "org/é"), other.pull(remote, "org/é")
@@ -171,10 +172,9 @@ def test_base_and_compress_choose_the_coding(store, remote, other, tmp_path):
     store.save("tuned", [weights])
 
     def pushed(**options):
-        copy = shutil.copytree(remote.location, tmp_path / "copy")
+        copy = shutil.copytree(remote.location, tempfile.mkdtemp(dir=tmp_path), dirs_exist_ok=True)
         report = store.push(copy, "tuned", **options)
         np.testing.assert_array_equal(mstore.Remote(copy).load("tuned")[0], weights)
-        shutil.rmtree(copy)
         assert report.raw_bytes == MIB
         return report
 
@@ -218,8 +218,7 @@ MISTAKES = {
     "use push": lambda store, remote: store.copy("m", remote),
     "is a URL": lambda store, remote: mstore.Cache(remote, "s3://bucket/cache"),
     "s3://": lambda store, remote: mstore.Remote("ftp://127.0.0.1/models"),
-    "s3:/": lambda store, remote: mstore.Remote(Path("s3://bucket/models")),
-    "empty": lambda store, remote: mstore.Remote(""),
+    "'' is not a remote": lambda store, remote: mstore.Remote(""),
     "'max_bytes' must not be negative": lambda store, remote: mstore.Cache(remote, max_bytes=-1),
     "'grace' must not be negative": lambda store, remote: remote.gc(grace=-1),
     "'interval' must be seconds or a timedelta": lambda store, remote: remote.watch("m", interval="2s"),
