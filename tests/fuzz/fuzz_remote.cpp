@@ -28,7 +28,8 @@ void use_pieces(const PieceTable& table) {
   holdings.add(table);
   for (std::size_t i = 0; i < table.size(); ++i) {
     const Piece piece = table.at(i);
-    if (const auto route = cheapest_route(holdings, piece.hash, piece.raw_length)) useful_pieces(holdings, *route);
+    if (const auto route = cheapest_route(holdings, piece.hash, piece.raw_length))
+      useful_pieces(holdings, *route);
   }
   PieceTableBuilder builder;
   builder.add(table);

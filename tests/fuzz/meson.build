@@ -4,6 +4,7 @@ if cpp.get_id() == 'clang'
     'codings',
     'model_file',
     'network_text',
+    'remote',
   ]
     executable(
       'fuzz_' + name,

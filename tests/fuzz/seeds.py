@@ -130,6 +130,18 @@ def network_text(seeds, files):
         (seeds / str(number)).write_text(text)
 
 
+def remote_tables(seeds, files):
+    """Each record of a small remote, as its kind and its FlatBuffer."""
+    store, weights = mstore.Store(files / "store"), np.linspace(0, 1, 600, dtype=np.float32)
+    for step in range(3):
+        weights[step] += 1
+        store.push(files / "remote", store.save("m", {"w": weights, "step": step}, metadata={"a": 1}))
+        mstore.Remote(files / "remote").promote("m", "live")
+    for path in (files / "remote").rglob("*"):
+        if path.is_file() and (record := path.read_bytes()).startswith(b"MSREMOTE"):
+            (seeds / path.name).write_bytes(record[44:45] + record[48:])
+
+
 #: What writes each target's seeds, and which public files join them.
 TARGETS = {
     "mstore": (mstore_file, None),
@@ -144,6 +156,7 @@ TARGETS = {
     "mxnet_params": (mxnet_params, "mxnet/*[s0]"),
     "mxnet_symbol": (mxnet_symbol, "mxnet/*-symbol.json"),
     "network_text": (network_text, None),
+    "remote": (remote_tables, None),
     "bigdl": (None, "bigdl/*[ed]l"),
 }
 
