@@ -120,6 +120,7 @@ for my $kind (qw(remote cache)) {
         is( $? >> 8, 5, 'a forked child goes on' );
 
         return if !$Config{useithreads};
+        local $PDL::no_clone_skip_warning = 1;    ## no critic (Variables::ProhibitPackageVars)
         my $version = $source->resolve('m:v2');
         is( threads->create( sub { $source->load('m')->{step} + $version->metadata->{step} } )->join, 5 );
     };

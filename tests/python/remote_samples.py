@@ -1,5 +1,8 @@
 """What the tests of remotes share."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 
 MIB = 1 << 20
@@ -28,3 +31,12 @@ def tags(place, name="m"):
 
 def numbers(versions):
     return [version.number for version in versions]
+
+
+def bytes_read_by(work):
+    def so_far():
+        return int(re.search(r"rchar: (\d+)", Path("/proc/self/io").read_text())[1])
+
+    before = so_far()
+    work()
+    return so_far() - before

@@ -10,9 +10,8 @@ import onnx
 import pytest
 import torch
 import transformers as hf
-from remote_samples import MIB
+from remote_samples import MIB, bytes_read_by
 from test_onnx_session import assert_same, chain, noise
-from test_remote_reading import bytes_read_by
 from test_transformers import MODELS, all_mapped, output
 
 import mstore
@@ -57,6 +56,7 @@ def test_only_a_store_is_saved_into_and_a_stores_path_is_no_location(store, remo
 
 def test_an_onnx_session(store, remote, source, tmp_path):
     model = chain([noise(1)])
+    model.graph.initializer.append(onnx.numpy_helper.from_array(noise(2, rows=1), "unused"))
     onnx.save(model, tmp_path / "m.onnx")
     store.push(remote, store.import_model(tmp_path / "m.onnx", "m"))
     assert_same(mstore.onnx.session(source, "m"), model)

@@ -93,10 +93,10 @@ def test_whole_models_come_in_one_batch(store, served_folder, tmp_path):
     from test_onnx_session import model_of
     from test_transformers import MODELS
 
-    tensors = {f"t{i}": np.random.default_rng(i).random(300, np.float32) for i in range(60)}
+    tensors = {f"t{i}": np.random.default_rng(i).random(1024, np.float32) for i in range(60)}
     store.save("m", tensors)
     mstore.transformers.save_pretrained(MODELS["bert"](), store, "bert")
-    onnx.save(model_of([onnx.helper.make_node("Identity", ["x"], ["y"])], tensors), tmp_path / "m.onnx")
+    onnx.save(model_of([onnx.helper.make_node("Sum", ["x", *tensors], ["y"])], tensors), tmp_path / "m.onnx")
     store.import_model(tmp_path / "m.onnx", "onnx")
     store.push(served_folder.path, store.names(), compress=False)
     remote = mstore.Remote(served_folder.url)
@@ -140,10 +140,11 @@ def test_a_watch_warns_of_each_outage_while_it_waits(store, served_folder, monke
             assert next(watch).number == number
 
 
-def test_a_cache_gives_the_last_known_version_with_a_warning(store, served_folder, tmp_path):
+def test_a_cache_gives_the_last_known_version_with_a_warning(store, served_folder, tmp_path, monkeypatch):
     store.push(served_folder.path, save_steps(store, 2))
     cache = mstore.Cache(served_folder.url, tmp_path / "cache")
     cache.load("m")
+    monkeypatch.setenv("MSTORE_TIMEOUT", "0.3")
     served_folder.answer = lambda request: servers.Reply(0)
     with pytest.warns(mstore.LossWarning, match="m:v2"):
         assert cache.load("m")["step"] == 2

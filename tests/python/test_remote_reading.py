@@ -4,7 +4,6 @@ import copy
 import gc
 import multiprocessing
 import pickle
-import re
 import subprocess
 import sys
 import weakref
@@ -14,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-from remote_samples import MIB, noise, save_steps
+from remote_samples import MIB, bytes_read_by, noise, save_steps
 
 import mstore
 
@@ -29,15 +28,6 @@ def remote(tmp_path):
 @pytest.fixture(params=["remote", "cache"])
 def source(request, remote, tmp_path):
     return remote if request.param == "remote" else mstore.Cache(remote, tmp_path / "cache", max_bytes=1 << 30)
-
-
-def bytes_read_by(work):
-    def so_far():
-        return int(re.search(r"rchar: (\d+)", Path("/proc/self/io").read_text())[1])
-
-    before = so_far()
-    work()
-    return so_far() - before
 
 
 def test_a_remote_reads_only_what_is_used(store, remote):

@@ -56,6 +56,7 @@ def test_a_location_and_any_kind_of_refs_will_do(store, remote, other):
     assert store.push(Path(remote.location), ["m:v2", third]) == [second, third]
     assert other.pull(os.fsencode(remote.location), iter(remote.log("m"))) == [third, second, first]
     assert steps(other) == {1: 1, 2: 2, 3: 3}
+    assert mstore.Remote(Path("s3://bucket/models")).location == "s3://bucket/models"
 
 
 def test_a_version_that_is_there_already_moves_nothing(store, remote, other):

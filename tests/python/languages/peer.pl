@@ -7,6 +7,7 @@ use B        qw(svref_2object);
 use JSON::PP qw(encode_json);
 use PDL;
 use Symbol qw(qualify_to_ref);
+use mro    ();
 
 use MStore;
 

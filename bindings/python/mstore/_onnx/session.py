@@ -62,10 +62,13 @@ class _Weights:
         except DecodeError as error:
             raise FormatError(f"{file!r} of {model._name!r} is not an ONNX model; import it again") from error
         model._handle.will_read_all()
+        # The runtime drops an initializer that no node uses, and then refuses to be lent it.
+        used = {name for node in _all_in(self.proto.graph, onnx.NodeProto) for name in node.input}
+        used.update(output.name for output in self.proto.graph.output)
         for tensor in self.proto.graph.initializer:
-            self._place(tensor, can_lend=True)
+            self._place(tensor, can_lend=tensor.name in used)
         outer = {id(tensor): tensor for tensor in self.proto.graph.initializer}
-        for tensor in _tensors_in(self.proto):
+        for tensor in _all_in(self.proto, onnx.TensorProto):
             if id(tensor) not in outer:
                 self._place(tensor, can_lend=False)
 
@@ -128,15 +131,16 @@ def _graph_file(model: Model) -> str:
     return found[0]
 
 
-def _tensors_in(message: Any) -> Iterator[Any]:
-    """Every TensorProto: in subgraphs, attributes, sparse tensors and functions too."""
-    if isinstance(message, onnx.TensorProto):
+def _all_in(message: Any, kind: type) -> Iterator[Any]:
+    """Every message of a kind: in subgraphs, attributes, sparse tensors and functions too."""
+    if isinstance(message, kind):
         yield message
+    if isinstance(message, onnx.TensorProto):
         return
     for field, value in message.ListFields():
         if field.message_type is not None and field.message_type.name != "ValueInfoProto":
             for child in [value] if hasattr(value, "ListFields") else value:
-                yield from _tensors_in(child)
+                yield from _all_in(child, kind)
 
 
 def _dtype_name(tensor: Any) -> str:
