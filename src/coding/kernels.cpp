@@ -199,7 +199,8 @@ struct Loops {
     find_groups(base, count, grouping, groups);
     for (size_t i = count; i < tile_size; ++i) groups[i] = most_groups;
     // A pass for each group beats one pass that increments in memory, as neighbours often share a group.
-    for (std::uint8_t group = 0; group < grouping.groups; ++group) {
+    const auto group_count = static_cast<std::uint8_t>(grouping.groups);
+    for (std::uint8_t group = 0; group < group_count; ++group) {
       std::uint8_t lanes[32] = {};
       static_assert(tile_size / 32 < 256);
       for (size_t i = 0; i < tile_size; i += 32) {
