@@ -153,6 +153,9 @@ class Model:
         return int(key) if key_kind == 2 else key, value
 
     def compute_id(self):
+        return digest(self.encoding())[::-1].hex()
+
+    def encoding(self):
         out = string(b"mstore model 1")
         for nodes in self.nodes:
             out += number(len(nodes))
@@ -171,7 +174,7 @@ class Model:
         for size, first, _ in self.records:
             out += number(size) + b"".join(self.hashes[first : first - (-size // CHUNK)])
         out += number(len(self.file_list)) + b"".join(string(name) + number(at) for name, at in self.file_list)
-        return digest(out + encode_graph(self.table.table(9)))[::-1].hex()
+        return out + encode_graph(self.table.table(9))
 
 
 def read_model_file(path):
