@@ -307,6 +307,9 @@ class Grammar {
     pull.add_option("--as", arguments.name, "The name to give them in the store")->type_name("NAME");
     pull.add_flag("--verify", arguments.verify,
                   "Check what the store has already, and fetch what is damaged");
+    pull.add_flag("--follow", arguments.follow, "Go on, and pull each version that the refs come to name");
+    add_duration(pull, "--interval", arguments.interval, BareNumber::seconds,
+                 "Between two looks of --follow; 2s by default");
   }
 
   void add_history() {

@@ -53,6 +53,37 @@ std::vector<Ref> refs_of(const Arguments& arguments) {
   return {arguments.many.begin(), arguments.many.end()};
 }
 
+void report_followed(const Arguments& arguments, const Version& version, const TransferReport& report) {
+  if (arguments.json) {
+    Value row = plain(version);
+    row.as<Dict>().append("moved_bytes", report.moved_bytes);
+    row.as<Dict>().append("raw_bytes", report.raw_bytes);
+    row.as<Dict>().append("moved_tags", plain(report.moved_tags));
+    print_json_line(row);
+  } else {
+    print_version(version, report.moved_bytes, "received");
+  }
+  flush_output();
+}
+
+/// Only a signal or an error ends it.
+[[noreturn]] void follow(const Arguments& arguments, const Remote& remote, const PullOptions& options) {
+  WatchOptions watching;
+  if (arguments.interval) watching.interval = *arguments.interval;
+  TransferReport pulled;
+  std::vector<Watch> watches;
+  for (const Ref& ref : refs_of(arguments)) {
+    watches.push_back(arguments.store().follow(remote, ref, options, watching,
+                                               [&](const TransferReport& report) { pulled = report; }));
+  }
+  for (;; pause_for(watching.interval)) {
+    for (Watch& watch : watches) {
+      if (const std::optional<Version> version = watch.poll())
+        report_followed(arguments, *version, std::exchange(pulled, {}));
+    }
+  }
+}
+
 }  // namespace
 
 int run_cp(const Arguments& arguments) {
@@ -91,8 +122,10 @@ int run_push(const Arguments& arguments) {
 }
 
 int run_pull(const Arguments& arguments) {
+  if (arguments.interval && !arguments.follow) throw ArgumentError("--interval needs --follow");
   const Remote remote = remote_of_transfer(arguments, "pull");
   const PullOptions options{.all = arguments.all, .name = arguments.name, .verify = arguments.verify};
+  if (arguments.follow) follow(arguments, remote, options);
   return report_transfer(arguments, arguments.store().pull(remote, refs_of(arguments), options), "received",
                          "from", remote);
 }
