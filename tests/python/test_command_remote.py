@@ -281,6 +281,14 @@ def test_looking_fetches_no_weights_and_a_long_log_takes_few_requests(cli, store
         assert len(site.requests) <= 10, line
 
 
+def test_stats_fetch_the_listed_tensors_together(cli, store, folder, site):
+    store.save("m", weights() | {f"small.{i}": np.full(4, i + 1) for i in range(30)})
+    cli("push", folder, "m")
+    report = cli("--remote", site.url, "inspect", "m", "--stats", "--filter", "small", "--json")
+    assert [tensor["stats"]["max"] for tensor in report["tensors"]] == list(range(1, 31))
+    assert len(site.requests) <= 10 and site.pack_bytes < 5000
+
+
 def test_ls_asks_for_several_names_at_once(cli, store, folder, site):
     for name in "abc":
         store.save(name, {"name": name})

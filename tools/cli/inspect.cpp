@@ -67,6 +67,8 @@ class Inspection {
       if (filters.empty() || filters.matches(tensor.name)) shown_.push_back(&tensor);
       if (!tensor.tied_to) add_saturating(parameters_, element_count(tensor.shape));
     }
+    // This fetches them together, where `stats` would wait for each in turn.
+    if (arguments.remote && arguments.stats && !shown_.empty()) model_.tree(globs_of(arguments.filters));
   }
 
   void print_as_json() const {
