@@ -157,16 +157,16 @@ def test_a_push_names_its_base_and_what_coding_saved(cli, store, versions, folde
 
 
 def test_the_coding_options_of_push(cli, store, versions):
-    store.save("stranger", weights(1))
+    store.derive("m:v1", "twin", metadata={"twin": True})
 
     def push(name, *options):
-        cli("push", name, "m:v1", "stranger")
+        cli("push", name, "m:v1", "twin")
         report = cli("push", name, "m:v2", *options, "--json")
         return report["moved_bytes"] / report["raw_bytes"], report["bases"]
 
     assert push("raw", "--raw") == (1, [""])
     assert push("alone", "--no-base") == (pytest.approx(0.83, abs=0.03), [""])
-    assert push("named", "--base", "stranger") == (pytest.approx(0.83, abs=0.03), ["stranger:v1"])
+    assert push("named", "--base", "twin") == (pytest.approx(0, abs=0.03), ["twin:v1"])
     assert "no model" in cli("push", "named", "m", "--base", "absent", status=1).stderr
 
 
@@ -359,4 +359,4 @@ def test_follow_waits_for_several_refs_and_ends_at_a_conflict(cli, store, versio
         mstore.Store("new").save("m", {})
         cli("push", folder, "m:v2")
         assert follower.wait() == 1
-        assert "m:v2" in follower.stderr.read()
+        assert "--as" in follower.stderr.read()

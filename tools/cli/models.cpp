@@ -1,5 +1,7 @@
 // The commands that bring a model in or write one out.
 
+#include <algorithm>
+
 #include "api/quantize.hpp"
 #include "api/sources.hpp"
 #include "commands.hpp"
@@ -117,6 +119,11 @@ int run_convert(const Arguments& arguments) {
 
 int run_cat(const Arguments& arguments) {
   const Model model = open_ref(arguments, arguments.first);
+  if (const std::vector<std::string> names = model.file_names();
+      std::ranges::count(names, arguments.second) == 0) {
+    throw NotFoundError(cat(quote(arguments.first), " has no attached file ", quote(arguments.second),
+                            "; it has ", names.empty() ? "none" : quote_some(names)));
+  }
   const Bytes file = model.file(arguments.second);
   if (!arguments.json) {
     print_bytes(file.view());

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "commands.hpp"
 #include "console.hpp"
 #include "reporting.hpp"
+#include "store/ref_syntax.hpp"
 #include "targets.hpp"
 
 namespace mstore::cli {
@@ -73,6 +75,9 @@ void report_followed(const Arguments& arguments, const Version& version, const T
   TransferReport pulled;
   std::vector<Watch> watches;
   for (const Ref& ref : refs_of(arguments)) {
+    // Each watch pulls by itself, so none would notice.
+    if (options.name && parse_ref(ref.text()).name != parse_ref(arguments.many[0]).name)
+      throw ArgumentError("--as takes refs of one name; follow each name in a command of its own");
     watches.push_back(arguments.store().follow(remote, ref, options, watching,
                                                [&](const TransferReport& report) { pulled = report; }));
   }
