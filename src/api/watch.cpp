@@ -49,17 +49,20 @@ struct Watch::State {
       seen = source.look(call);
       if (is_same_version(damaged, *seen) && WatchClock::now() < next_fetch) return {};
       ready = source.fetch && !is_same_version(given, *seen) ? source.fetch(call, *seen) : *seen;
-    } catch (const NotFoundError& error) {
-      // If it was removed between the look and the fetch, the next look says what holds now.
-      if (!seen) note_absence(error);
     } catch (const Error& error) {
-      if (!may_pass(error)) throw;
+      const bool is_missing = is_a<MissingRemote>(error);
+      if (is_a<NotFoundError>(error) && !is_missing) {
+        // If it was removed between the look and the fetch, the next look says what holds now.
+        if (!seen) note_absence(error);
+        return {};
+      }
+      if (!is_missing && !may_pass(error)) throw;
       if (seen && is_a<CorruptError>(error)) put_off(*seen);
       if (!given && source.last_known) ready = source.last_known();
-      note_failure(error, ready);
+      is_missing && !given && !ready ? note_absence(error) : note_failure(error, ready);
       return give(ready);
     }
-    if (ready) note_recovery(Condition::well);
+    note_recovery(Condition::well);
     return give(ready);
   }
 
@@ -148,7 +151,18 @@ namespace {
 
 WatchSource source_for(const Remote& remote, const Ref& ref) {
   const auto look = [remote, ref](const net::Call& call) {
-    return RemoteAccess::client(remote).resolve(call.in_a_hurry(), ref.text());
+    remote::Client& client = RemoteAccess::client(remote);
+    const net::Call hurried = call.in_a_hurry();
+    bool is_there = false;
+    try {
+      return client.reading(hurried, [&](const remote::RootPtr& root) {
+        is_there = true;
+        return client.locate(hurried, *root, parse_ref(ref.text())).version;
+      });
+    } catch (const NotFoundError& error) {
+      if (is_there) throw;
+      throw MissingRemote(error);
+    }
   };
   return {.ref = ref.text(), .location = remote.location(), .look = look};
 }

@@ -46,8 +46,14 @@ bool CacheNotes::Origin::is_at(const std::string& location) const {
 }
 
 bool CacheNotes::is_ordinary_store() const {
-  // Another process may make both meanwhile, and makes the notes' folder first.
-  return !os::status(folder_) && store_.exists() && !os::status(folder_);
+  if (os::status(folder_)) return false;
+  try {
+    if (!store_.exists()) return false;
+  } catch (const CorruptError&) {
+    // A damaged one, then.
+  }
+  // Another process may have made both meanwhile, and makes the notes' folder first.
+  return !os::status(folder_);
 }
 
 void CacheNotes::create() const {

@@ -50,18 +50,9 @@ bool may_be_a_wipe(const Error& error) {
          dynamic_cast<const FormatError*>(&error) != nullptr;
 }
 
-Model CappedStore::persist(const std::function<Model()>& work,
-                           const std::function<bool(const Error&)>& is_passing) const {
-  for (int attempt = 1;; ++attempt) {
-    try {
-      Model model = work();
-      mark_used(model.id());
-      return model;
-    } catch (const Error& error) {
-      if (attempt == most_attempts_at_a_cache || !is_passing(error)) throw;
-    }
-    std::this_thread::sleep_for(std::chrono::milliseconds(200));
-  }
+void pause_or_rethrow(int attempt, bool is_passing) {
+  if (attempt == most_attempts_at_a_cache || !is_passing) throw;
+  std::this_thread::sleep_for(std::chrono::milliseconds(200));
 }
 
 void CappedStore::alone(const std::function<void()>& work, const std::function<bool()>& is_needless) const {
@@ -92,6 +83,7 @@ Model CappedStore::find_or_fill(const std::function<std::optional<Model>()>& fin
   if (!model && may_come) alone(fill_if_missing, has_come);
   if (!model) model = find();
   if (!model) alone(fill_if_missing);
+  mark_used(model.value().id());
   return model.value();
 }
 
@@ -99,7 +91,6 @@ std::string CappedStore::stamp(const std::string& id) const {
   return cat(store_.root(), "/.used/", id);
 }
 
-/// A cache that may only be read keeps its stamps as they are.
 void CappedStore::mark_used(const std::string& id) const {
   const std::string name = stamp(id);
   // The kernel's own stamps are too coarse to order two uses, but are all that another user may set.

@@ -33,15 +33,26 @@ struct Cap {
 /// Whether another attempt may succeed, if the cache's files were being deleted during this one.
 bool may_be_a_wipe(const Error& error);
 
+void pause_or_rethrow(int attempt, bool is_passing);
+
+/// Calls `work` again, a few times, while `is_passing` holds for what it throws.
+template <typename Work, typename IsPassing>
+auto persisting(const Work& work, const IsPassing& is_passing) {
+  for (int attempt = 1;; ++attempt) {
+    try {
+      return work();
+    } catch (const Error& error) {
+      pause_or_rethrow(attempt, is_passing(error));
+    }
+  }
+}
+
 class CappedStore {
  public:
   CappedStore(StoreDirectory store, Cap cap) : store_(std::move(store)), cap_(std::move(cap)) {}
 
-  const StoreDirectory& store() const { return store_; }
-
-  /// Calls `work` again, a few times, while `is_passing` holds for what it throws.
-  Model persist(const std::function<Model()>& work,
-                const std::function<bool(const Error&)>& is_passing = may_be_a_wipe) const;
+  /// Takes no lock, and does nothing in a cache that may only be read.
+  void mark_used(const std::string& id) const;
   /// Runs `work` under the lock, unless `is_needless` comes true while it waits. The folder must exist.
   void alone(const std::function<void()>& work, const std::function<bool()>& is_needless = nullptr) const;
   /// What `find` gives, with no lock; or else what `fill` gives, under the lock, if `find` fails there too.
@@ -68,7 +79,6 @@ class CappedStore {
 
   std::string fetching_note() const { return store_.root() + "/.fetching"; }
   std::string stamp(const std::string& id) const;
-  void mark_used(const std::string& id) const;
   void reach(const Goal& goal, bool must_sweep) const;
   std::vector<Digest> victims(const Inventory& inventory, const Goal& goal) const;
   void evict(const std::map<Digest, Inventory::Entry>& doomed, const Inventory& inventory) const;

@@ -81,10 +81,11 @@ Model HostCache::open(const std::string& id, const Supply& supply) const {
     Verified(path()).add(id);
     return store_.open(cat(cached_prefix, id), {Mode::private_});
   };
-  return capped.persist([&] {
+  const auto attempt = [&] {
     make_private();
     return capped.find_or_fill([&] { return find(id); }, fill);
-  });
+  };
+  return persisting(attempt, may_be_a_wipe);
 }
 
 std::string HostCache::folder_for(const std::string& location) const {

@@ -7,6 +7,7 @@
 #include "base/text.hpp"
 #include "model/source.hpp"
 #include "transfer/pull.hpp"
+#include "transfer/remote_notes.hpp"
 
 namespace mstore {
 namespace {
@@ -61,7 +62,8 @@ Version RemoteCache::resolve() {
   if (last && is_pinned()) return *last;
   if (offline_) return look();
   try {
-    return ask(last ? call_.in_a_hurry() : call_);
+    return persisting([&] { return ask(last ? call_.in_a_hurry() : call_); },
+                      [&](const Error& error) { return is_passing(error); });
   } catch (const Error& error) {
     if (!last || !may_fall_back(error)) throw;
     warn_of_fallback(error, *last);
@@ -84,22 +86,29 @@ Model RemoteCache::open(const OpenOptions& options) {
       return *model;
     }
   };
-  // A version that is removed between the look and the fetch is looked for again.
-  return capped_.persist(attempt, [&](const Error& error) {
-    return dynamic_cast<const OrdinaryStore*>(&error) != nullptr ||
-           (identity_ && !gone_ && may_be_a_wipe(error));
-  });
+  return persisting(attempt, [&](const Error& error) { return is_passing(error); });
 }
 
 Version RemoteCache::look() {
-  if (!offline_) return ask(call_.in_a_hurry());
-  const std::optional<Version> last = known();
-  if (!last) refuse_offline();
-  return *last;
+  std::optional<Version> version = offline_ || is_pinned() ? known() : std::nullopt;
+  if (!version && offline_) refuse_offline();
+  if (!version)
+    version = persisting([&] { return ask(call_.in_a_hurry()); },
+                         [&](const Error& error) { return is_passing(error); });
+  // What is watched is being served.
+  if (held(answer_of(*version))) capped_.mark_used(version->id);
+  return *version;
 }
 
 Model RemoteCache::obtain(const Version& version, const OpenOptions& options) {
-  return capped_.persist([&] { return obtain_once(version, options); });
+  return persisting([&] { return obtain_once(version, options); },
+                    [&](const Error& error) { return is_passing(error); });
+}
+
+/// A wipe, or a version that was removed between the look and the fetch.
+bool RemoteCache::is_passing(const Error& error) const {
+  return dynamic_cast<const OrdinaryStore*>(&error) != nullptr ||
+         (identity_ && !gone_ && may_be_a_wipe(error));
 }
 
 bool RemoteCache::is_pinned() const {
@@ -147,7 +156,9 @@ std::optional<Version> RemoteCache::held(const CacheNotes::Answer& answer) const
 
 std::optional<Model> RemoteCache::open_known(const OpenOptions& options) const {
   const std::optional<Version> last = known();
-  return last ? find(*last, options) : std::nullopt;
+  std::optional<Model> model = last ? find(*last, options) : std::nullopt;
+  if (model) capped_.mark_used(model->id());
+  return model;
 }
 
 /// A remote that is missing or unreadable has not said that the ref is gone: it may be a disk that is not
@@ -182,18 +193,35 @@ void RemoteCache::refuse_ordinary_store() const {
 Version RemoteCache::ask(const net::Call& call) {
   identity_.reset();
   refuse_ordinary_store();
-  const Version version = remote_.reading(call, [&](const remote::RootPtr& root) {
-    adopt(root->identity);
+  // Which refuses a stale root, under which a tag would go back to a version that is cached.
+  const RemoteNotes seen(store_, remote_);
+  remote::RootPtr root = seen.read_root(call);
+  try {
+    if (!root) remote_.throw_absent();
+  } catch (const NotFoundError& error) {
+    throw MissingRemote(error);
+  }
+  for (;;) {
     try {
-      return remote_.locate(call, *root, parsed_).version;
-    } catch (const NotFoundError&) {
-      gone_ = true;
-      if (!is_pinned() && known()) notes_.set_answers(ref_, {});
-      throw;
+      adopt(root->identity);
+      seen.note(*root);
+      return locate(call, *root);
+    } catch (const remote::MissingObject&) {
+      if (!remote_.move_on(call, root)) throw;
     }
-  });
-  remember(version);
-  return version;
+  }
+}
+
+Version RemoteCache::locate(const net::Call& call, const remote::Root& root) {
+  try {
+    const Version version = remote_.locate(call, root, parsed_).version;
+    remember(version);
+    return version;
+  } catch (const NotFoundError&) {
+    gone_ = true;
+    if (!is_pinned() && known()) notes_.set_answers(ref_, {});
+    throw;
+  }
 }
 
 /// Makes it this remote's cache.
@@ -216,6 +244,8 @@ void RemoteCache::adopt(const Digest& identity) {
 void RemoteCache::adopt_alone() {
   std::optional<CacheNotes::Origin> origin = notes_.origin();
   const std::string& location = remote_.location();
+  // After a long wait for the lock, it may be this process that is behind.
+  if (!identity_ || (origin && origin->identity != identity_)) identity_ = remote_.identity(call_);
   if (origin && origin->identity != identity_ && !origin->is_at(location)) {
     throw ArgumentError(cat(quote(store_.root()), " is the cache of ", quote_some(origin->locations),
                             ", and ", quote(location), " is another remote; give each its own directory"));

@@ -10,6 +10,13 @@
 
 namespace mstore {
 
+/// There is nothing at a remote's location. Once there has been, it is likelier a disk that is not mounted
+/// than the end of every model.
+class MissingRemote : public NotFoundError {
+ public:
+  explicit MissingRemote(const NotFoundError& error) : NotFoundError(error) {}
+};
+
 /// Whether it is the remote that failed, and not the store at `local_root`.
 bool is_outage(const Error& error, const std::string& local_root);
 
@@ -23,7 +30,7 @@ class RemoteCache {
   Version resolve();
   Model open(const OpenOptions& options);
 
-  /// What the remote says now, in one request if nothing has changed; offline, what is known.
+  /// What the remote says now, in one request if nothing has changed; or what is known, if that will do.
   Version look();
   /// For what `look` gave.
   Model obtain(const Version& version, const OpenOptions& options);
@@ -37,12 +44,14 @@ class RemoteCache {
   std::optional<Version> held(const CacheNotes::Answer& answer) const;
   std::optional<Model> open_known(const OpenOptions& options) const;
   bool is_ours() const;
+  bool is_passing(const Error& error) const;
   bool may_fall_back(const Error& error) const;
   void warn_of_fallback(const Error& error, const Version& version) const;
   [[noreturn]] void refuse_offline() const;
   void refuse_ordinary_store() const;
 
   Version ask(const net::Call& call);
+  Version locate(const net::Call& call, const remote::Root& root);
   void adopt(const Digest& identity);
   void adopt_alone();
   void remember(const Version& version) const;

@@ -128,6 +128,28 @@ TEST_F(Caching, AnOutageGivesTheLastKnownVersion) {
   EXPECT_EQ(warnings.size(), 4U);
 }
 
+TEST_F(Caching, AStaleRootTakesNoTagBack) {
+  publish("m", {1});
+  cache.open("m:live");
+  const std::string stale = read_file(directory / "remote" / "root");
+  publish("m", {2});
+  cache.open("m:live");
+  fs::remove(directory / "remote" / "root");
+  write_file(directory / "remote" / "root", stale);
+  EXPECT_EQ(contents(Cache(directory / "remote", host), "m:live"), "2");
+  EXPECT_TRUE(mentions(warnings.at(0), "has gone back"));
+}
+
+TEST_F(Caching, AWatchedVersionCountsAsUsed) {
+  for (const std::uint64_t seed : {1, 2, 3}) publish(cat("m", seed), {seed});
+  Watch watch = capped(2000).watch("m1:v1");
+  watch.next();
+  capped(2000).open("m2");
+  EXPECT_EQ(requests_of([&] { watch.poll(); }), 0U);
+  capped(2000).open("m3");
+  EXPECT_EQ(cached(), (Names{"m1:v1", "m3:v1"}));
+}
+
 TEST_F(Caching, ARefThatIsGoneStaysGone) {
   publish("m", {1});
   cache.open("m:live");
@@ -213,17 +235,17 @@ TEST_F(Caching, ARetryKeepsWhatHadComeThoughTheCacheIsFull) {
   const Cache small = capped(3 * chunk);
   small.open("old");
   ::setenv("MSTORE_CONNECTIONS", "1", 1);
-  const pid_t killed = spawn([&] {
-    line->before_read = [&](const std::string&) {
-      if (line->traffic.pack_bytes == 3 * chunk) throw RemoteError("the line is down");
-    };
-    message_of<RemoteError>([&] { small.open("m"); });
-  });
-  EXPECT_EQ(wait_for(killed), 0);
-  ::unsetenv("MSTORE_CONNECTIONS");
   line->traffic.pack_bytes = 0;
+  // Each attempt brings one more chunk.
+  std::uint64_t allowed = 0;
+  line->before_read = [&](const std::string& key) {
+    if (key.starts_with("packs/") && line->traffic.pack_bytes >= allowed)
+      throw RemoteError("the line is down");
+  };
+  for (allowed = chunk; allowed < 3 * chunk; allowed += chunk) EXPECT_THROW(small.open("m"), RemoteError);
+  ::unsetenv("MSTORE_CONNECTIONS");
   EXPECT_EQ(contents(small, "m"), "1 2 3");
-  EXPECT_LT(line->traffic.pack_bytes, 3U * chunk);
+  EXPECT_EQ(line->traffic.pack_bytes, 3U * chunk);
   EXPECT_EQ(stored(), 3U * chunk);
 }
 

@@ -86,6 +86,13 @@ TEST_F(Watching, AnOutageIsToldAtItsStartAndItsEnd) {
   line->down = "";
   EXPECT_EQ(Cache(served, host).watch("m:live").next().number, 2U);
   EXPECT_TRUE(mentions(warnings.back(), "the last known version, 'm:v2'"));
+
+  line->down.reset();
+  fs::rename(directory / "remote", directory / "unmounted");
+  warnings.clear();
+  for (Watch& watch : watches) EXPECT_EQ(number_from(watch), 0U);
+  EXPECT_EQ(Cache(served, host).watch("m:live").next().number, 2U);
+  EXPECT_EQ(warnings.size(), 4U);
 }
 
 TEST_F(Watching, AVersionThatIsRemovedBeforeItsFetchIsPassedOver) {
