@@ -185,8 +185,8 @@ def test_the_token_goes_to_the_hub_alone(hub, store, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "source, token, error, advice",
     [
-        ("org/gated", "", mstore.Error, "is gated .* accept its terms at http://.*/org/gated.* set HF_TOKEN"),
-        ("org/gated", "hf_other", mstore.Error, "is gated .* the token in HF_TOKEN"),
+        ("org/gated", "", mstore.RemoteError, "is gated .* accept its terms at http://.*/org/gated.* set HF_TOKEN"),
+        ("org/gated", "hf_other", mstore.RemoteError, "is gated .* the token in HF_TOKEN"),
         ("org/private", "", mstore.NotFoundError, "does not exist, or is private .* set HF_TOKEN"),
         ("org/missing", "hf_other", mstore.NotFoundError, "check its spelling.* the token in HF_TOKEN"),
         ("org/gated@v9", "", mstore.NotFoundError, "has no branch, tag or commit 'v9'"),
@@ -208,7 +208,7 @@ def test_a_rate_limit_is_waited_out_or_explained(hub, store, monkeypatch):
     store.import_model("hf://org/m", "m")
     hub.intercept = lambda request: not request.answer(429)
     monkeypatch.setenv("MSTORE_TIMEOUT", "0.5")
-    with pytest.raises(mstore.Error, match=r"429.*wait a few minutes or set HF_TOKEN"):
+    with pytest.raises(mstore.RemoteError, match=r"429.*wait a few minutes or set HF_TOKEN"):
         store.import_model("hf://org/m", "m")
 
 

@@ -231,6 +231,32 @@ def test_a_shared_store_needs_only_the_id(sc, cache, store):
     assert not cache.exists()
 
 
+def test_executors_fetch_from_a_remote_and_the_driver_sends_no_weights(sc, cache, store, tmp_path):
+    remote, tree = mstore.Remote(tmp_path / "remote"), {"w": weights(5)}
+    store.save("m", tree, tags=["live"])
+    store.push(remote, "m:live")
+    shared = ModelBroadcast(cache).broadcast(sc, remote.location, "m:live")
+    own = ModelBroadcast().broadcast(sc, mstore.Cache(remote, tmp_path / "own"), "m", framework="numpy")
+    opened = ModelBroadcast(cache).broadcast(sc, remote.open("m"))
+    assert not cache.exists()
+    # The tag moves on, and the job keeps the version that the driver saw.
+    store.save("m", {"w": weights(1)}, tags=["live"])
+    store.push(remote, "m:live")
+    for each in shared, own, opened:
+        assert each.bytes_sent == 0
+        assert len(cloudpickle.dumps(each)) < 2000
+        assert_arrives(sc, each, tree)
+    [folder] = (cache / ".remotes").iterdir()
+    assert [mstore.Store(path).usage().stored_bytes for path in (folder, tmp_path / "own")] == [5 * MIB] * 2
+    assert cache.stat().st_mode & 0o777 == 0o700
+    shutil.rmtree(remote.location)
+    assert_arrives(sc, shared, tree)
+    # The same folder still takes what a driver sends.
+    assert_arrives(sc, shared.broadcast(sc, tree), tree)
+    with pytest.raises(mstore.ArgumentError, match="need a ref"):
+        shared.broadcast(sc, remote)
+
+
 def test_executors_with_separate_caches(sc):
     tree = {"w": weights(5)}
     shared = ModelBroadcast("relative").broadcast(sc, tree)

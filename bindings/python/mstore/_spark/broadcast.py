@@ -10,12 +10,16 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+from mstore._cache import Cache
 from mstore._errors import ArgumentError, NotFoundError
+from mstore._loader import Loader
 from mstore._model import Model, model_from
 from mstore._native import Framework, PathLike, native
+from mstore._remote import Remote
 from mstore._spark.envelope import read, send
 from mstore._store import Store
 from mstore._transforms import zeros_like
+from mstore._version import Ref, Version
 
 
 @dataclass
@@ -25,8 +29,9 @@ class _Sent:
     id: str
     as_model: bool
     framework: Framework
-    #: Where the model is in the shared store, if there is one.
+    #: Where the model is in `source`, or else in the shared store, if there is one.
     ref: str | None = None
+    source: Remote | Cache | None = None
     #: Broadcasts, or None where there is nothing to send. Unsplit, `structure` carries the parcels too.
     skeleton: Any = None
     structure: Any = None
@@ -48,6 +53,16 @@ class _Sent:
         """From the name of a part to its bytes. Nothing is read until it is asked for."""
         enclosed = cache(lambda: read(self.structure))
         return lambda part: read(self.parcels[part]) if part in self.parcels else enclosed()[part]
+
+
+def _seal_of(source: Remote | Cache, version: Version) -> str:
+    if isinstance(source, Remote):
+        return source.seal(version)
+    # A cache that holds the version may be offline, or riding out an outage.
+    try:
+        return Store(source.path).seal(version)
+    except NotFoundError:
+        return source.remote.seal(version)
 
 
 class ModelBroadcast:
@@ -95,14 +110,25 @@ class ModelBroadcast:
         """What the last `broadcast` gave Spark to carry, before Spark's compression."""
         return self._bytes_sent
 
-    def broadcast(self, sc: Any, model: Any) -> "ModelBroadcast":
+    def broadcast(
+        self, sc: Any, model: Any, ref: Ref | None = None, *, framework: Framework = None
+    ) -> "ModelBroadcast":
         """Sends a tree, an open model or a torch module, and leaves it as it was.
 
         A further call sends only the chunks that have changed, and serves the jobs that start afterwards.
+
+        With `ref`, `model` is a Remote, a Cache or a remote's location. Then only the seal of that version is sent,
+        each host fetches it, and `value` gives an open model whose tensors are of `framework`.
         """
         sc = getattr(sc, "sparkContext", sc)
         if not callable(getattr(sc, "broadcast", None)):
             raise ArgumentError(f"broadcast needs a SparkContext first, not a {type(sc).__name__}")
+        if isinstance(model, Model) and isinstance(model._home, Remote) and ref is None and self._shared is None:
+            model, ref, framework = model._home, model.version, framework or model._framework
+        if ref is not None:
+            return self._point_at(sc, model if isinstance(model, Cache) else Remote(model), ref, framework)
+        if isinstance(model, Remote | Cache) or framework is not None:
+            raise ArgumentError("a remote, a cache and 'framework' need a ref, as in broadcast(sc, remote, 'NAME:TAG')")
         skeleton = None
         if (torch := sys.modules.get("torch")) is not None and isinstance(model, torch.nn.Module):
             from mstore._spark.module import take_apart
@@ -128,6 +154,16 @@ class ModelBroadcast:
         # An RDD that has run may need the earlier broadcasts again, so they are left to Spark's cleaner.
         self._sent, self._context, self._shipment, self._unpersisted = sent, sc, shipment, False
         self._bytes_sent = size
+        return self
+
+    def _point_at(self, sc: Any, source: Remote | Cache, ref: Ref, framework: Framework) -> "ModelBroadcast":
+        if self._shared is not None:
+            raise ArgumentError("a model in a remote goes through each host's cache; leave out 'shared_store'")
+        # So that a framework that does not exist fails here, and not in every task.
+        Loader(framework)
+        version = source.resolve(ref)
+        self._sent = _Sent(version.id, True, framework, f"{version.name}@{_seal_of(source, version)}", source)
+        self._context, self._shipment, self._unpersisted, self._bytes_sent = sc, None, False, 0
         return self
 
     def _share(self, store: Store, shipment: Any, opened: Model | None) -> str:
@@ -167,8 +203,15 @@ class ModelBroadcast:
             raise ArgumentError("this ModelBroadcast holds no model: it is new or destroyed; call broadcast first")
         return self._sent
 
+    def _cache_of(self, source: Remote | Cache) -> Cache:
+        if isinstance(source, Cache):
+            return source
+        return Cache(source, native.cache_folder_for(self._cache_dir, source.location), max_bytes=self._cache_bytes)
+
     def _open(self) -> Model:
         sent = self._current()
+        if sent.source is not None and sent.ref is not None:
+            return self._cache_of(sent.source).open(sent.ref, framework=sent.framework)
         if self._shared is None or sent.ref is None:
             handle = native.open_cached(self._cache_dir, self._cache_bytes, sent.id, sent.supply())
             return model_from(handle, sent.framework)
