@@ -167,7 +167,7 @@ def test_the_coding_options_of_push(cli, store, versions):
     assert push("raw", "--raw") == (1, [""])
     assert push("alone", "--no-base") == (pytest.approx(0.83, abs=0.03), [""])
     assert push("named", "--base", "twin") == (pytest.approx(0, abs=0.03), ["twin:v1"])
-    assert "no model" in cli("push", "named", "m", "--base", "absent", status=1).stderr
+    assert "no model" in cli("push", "named", store.save("m", weights(1)).ref, "--base", "absent", status=1).stderr
 
 
 def test_a_push_expects_a_version_of_the_remote(cli, store, versions, folder):
@@ -327,6 +327,25 @@ def test_a_pull_shows_its_progress_and_stops_at_a_signal(cli, versions, folder, 
     assert re.fullmatch(r"pulling( \[#*-+\])? \S+ K?i?B of 512\.0 KiB, \S+ K?i?B/s, [\d:]+ left", bar[1])
     assert len(bar[1]) < columns and ("[" in bar[1]) == (columns == 100)
     assert mstore.Store("new").names() == []
+
+
+@pytest.mark.parametrize("line", ["push REMOTE m:v2", "--remote REMOTE ls"])
+def test_a_signal_ends_the_wait_for_a_silent_server(cli, store, versions, s3, proxy, line):
+    cli("push", s3, "m:v1", store.save("other", {}).ref)
+    stalled = threading.Event()
+
+    def stall(request):
+        if ("/packs/" if "push" in line else "/histories/") not in request.path:
+            return None
+        stalled.set()
+        return "stall"
+
+    proxy.fault = stall
+    with started(*line.replace("REMOTE", s3).split()) as process:
+        assert stalled.wait(60)
+        process.send_signal(signal.SIGINT)
+        # A stall would take far longer to time out.
+        assert (process.wait(15), process.stderr.read()) == (-signal.SIGINT, "")
 
 
 def test_follow_prints_each_version_and_rides_out_an_outage(cli, store, versions, folder, site):

@@ -225,8 +225,11 @@ class Suite:
         many = max(int(10_000 * SCALE), 10)
         samples = interleave({"many": scene(many), "few": scene(10)})
         for name in samples["few"][0]:
-            long, short = ([sample[name].ms for sample in samples[side]] for side in ("many", "few"))
-            yield row(f"{name} with {many:,} versions", long, "with 10", short, 0.5)
+            long, short = ([sample[name] for sample in samples[side]] for side in ("many", "few"))
+            label = f"{name} with {many:,} versions"
+            yield row(label, of(long, "ms"), "with 10", of(short, "ms"), 0.5)
+            requests = [[cost.counts.requests for cost in costs] for costs in (long, short)]
+            yield row(label, requests[0], "with 10", requests[1], None, unit="requests")
 
     def direct(self) -> Rows:
         work = self.large
