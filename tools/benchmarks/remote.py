@@ -220,6 +220,8 @@ class Suite:
                     "small pull by a new host": self.bucket.run(command(work.new_store(), "pull", url, "m")),
                 }
 
+            # The first push through the relay makes requests that later ones do not.
+            measure()
             return measure
 
         many = max(int(10_000 * SCALE), 10)
