@@ -154,7 +154,7 @@ def main() -> None:
                 goals = (5, 5)
             pairs = chunk_pairs(*(cast(model, getattr(torch, dtype)) for model in models))
             rows += compare(ours, name, dtype, pairs, goals)
-    print(json.dumps([*rows, refusing_noise(ours, CHUNK), refusing_noise(ours, 64 << 10)]))
+    print(json.dumps([*rows, *(refusing_noise(ours, length) for length in (CHUNK, 64 << 10, 4 << 10))]))
 
 
 if __name__ == "__main__":
