@@ -27,7 +27,7 @@ std::string default_caches() {
 
 /// Segments stay a small part of the cap, since gc holds one twice while it rewrites it.
 net::Call call_of(const Cache& cache) {
-  constexpr std::uint64_t smallest_segment = 16 << 20;
+  constexpr std::uint64_t smallest_segment = 4 << 20;
   Environment environment = EnvironmentScope::innermost();
   const std::uint64_t share = cache.options().max_bytes.value_or(UINT64_MAX) / 16;
   environment.segment_size = std::min(environment.segment_size, std::max(share, smallest_segment));

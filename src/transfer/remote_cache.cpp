@@ -299,23 +299,31 @@ Model RemoteCache::fill(const Version& version, const OpenOptions& options) {
   adopt_alone();
   repair(version);
   const std::optional<Digest> base = base_of(version);
-  const auto make_room = [&](const Catalog& catalog) { capped_.make_room_for(catalog, version.ref(), base); };
   // If it is here and would not open, it is damaged; and so may be what a new version shares with others.
   for (bool verify = held(answer_of(version)).has_value();; verify = true) {
-    try {
-      pull_versions(call_, remote_, {exact_ref(version)}, store_, {.verify = verify}, make_room);
-    } catch (const Error&) {
-      // After a wipe, the pull may have made a store that would pass for an ordinary one.
-      if (os::status(store_.root())) notes_.create();
-      throw;
-    }
-    notes_.create();
+    pull(version, base, verify);
     capped_.trim_around(answer_of(version).id, base);
     if (const std::optional<Model> model = find(version, options)) return *model;
     if (verify || !is_ours()) break;
   }
   throw ConflictError(cat(quote(version.ref()), " was deleted or damaged as it came into the cache ",
                           quote(store_.root()), "; check the disk, and what else uses that directory"));
+}
+
+void RemoteCache::pull(const Version& version, const std::optional<Digest>& base, bool verify) const {
+  // A call of its own, since a failure cancels it, and this one may try again.
+  const EnvironmentScope same(store_.context().environment());
+  const net::Call call;
+  const auto make_room = [&](const Catalog& catalog) { capped_.make_room_for(catalog, version.ref(), base); };
+  // After a wipe, the pull may have made a store that would pass for an ordinary one.
+  try {
+    pull_versions(call, remote_, {exact_ref(version)}, StoreDirectory(store_.root(), call.context()),
+                  {.verify = verify}, make_room);
+  } catch (...) {
+    if (os::status(store_.root())) notes_.create();
+    throw;
+  }
+  notes_.create();
 }
 
 /// Mends what would stop a pull.

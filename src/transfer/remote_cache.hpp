@@ -59,6 +59,7 @@ class RemoteCache {
   Model obtain_once(const Version& version, const OpenOptions& options);
   std::optional<Model> find(const Version& version, const OpenOptions& options) const;
   Model fill(const Version& version, const OpenOptions& options);
+  void pull(const Version& version, const std::optional<Digest>& base, bool verify) const;
   void repair(const Version& version) const;
   std::optional<Digest> base_of(const Version& version) const;
   Ref exact_ref(const Version& version) const;

@@ -259,7 +259,9 @@ TEST_F(Caching, SurvivesAKillAtEveryChange) {
     fs::remove_all(host);
     status = wait_for(spawn([&] {
       std::atomic<int> left = steps;
-      const HookedDisk disk([&] { left-- == 0 && ::raise(SIGKILL); });
+      const HookedDisk disk([&] {
+        if (left-- == 0) ::raise(SIGKILL);
+      });
       for (const char* ref : {"a", "b:live"}) small.open(ref);
     }));
     ASSERT_EQ(contents(small, "b:live"), "1 2 4") << steps;
@@ -274,14 +276,24 @@ TEST_F(Caching, SurvivesAKillAtEveryChange) {
 
 TEST_F(Caching, SurvivesAWipeAtEveryChange) {
   publish("m", {1, 2});
-  std::atomic<int> left = -1;
-  const HookedDisk disk([&] { left-- == 0 && fs::remove_all(host); });
-  // Each wipe costs a pause.
-  for (int step = 0; left < 0; step += static_cast<int>(effort(5, 1))) {
-    fs::remove_all(host);
-    left = step;
-    ASSERT_EQ(contents(cache, "m:live"), "1 2") << step;
+  std::atomic<int> changes = 0;
+  {
+    const HookedDisk counting([&] { ++changes; });
+    cache.open("m:live");
   }
+  // All at once, since each wipe costs a pause.
+  std::vector<pid_t> workers;
+  for (int step = 0; step < changes; ++step) {
+    workers.push_back(spawn([&] {
+      const Cache own(served, directory / cat("host", step));
+      std::atomic<int> left = step;
+      const HookedDisk disk([&] {
+        if (left-- == 0) fs::remove_all(own.path());
+      });
+      require(contents(own, "m:live") == "1 2", "other tensors");
+    }));
+  }
+  for (const pid_t worker : workers) EXPECT_EQ(wait_for(worker), 0);
 }
 
 TEST_F(Caching, DamageToAnyFileIsHealed) {
