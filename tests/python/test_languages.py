@@ -167,7 +167,7 @@ def test_both_bindings_have_the_same_operations(perl):
     in_python[""] |= {"dtype", "as_dtype", "to_float"}
     # Python's `copy` gives a list that is also the report.
     in_python["Store"].add("copy_with_report")
-    in_python["Model"] |= {"names", "count", "contains", "get", "file", "file_names"}
+    in_python["Model"] |= {"names", "count", "contains", "file", "file_names"}
     in_python["Watch"].add("next")
     assert {name: in_perl.get(name) for name in in_python} == in_python
     assert errors <= set(in_perl)

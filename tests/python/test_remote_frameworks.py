@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import test_hub
 import torch
 import transformers as hf
 from remote_samples import MIB, bytes_read_by
@@ -43,6 +44,18 @@ def test_a_transformers_model_and_its_tokenizer(store, remote, source, kind):
     assert len(list(model.parameters())) == len(list(saved.parameters()))
     assert not isinstance(source, mstore.Cache) or all_mapped(model, source)
     assert load_tokenizer(source, "m")("hello")["input_ids"] == [1, 3, 2]
+
+
+@pytest.mark.long
+def test_a_real_model_from_a_bucket(store, s3, tmp_path):
+    folder = test_hub.snapshot("sentence-transformers/all-MiniLM-L6-v2")
+    store.push(s3, store.import_model(folder, "m"))
+    expected = test_hub.output(hf.AutoModel.from_pretrained(folder), hf.AutoTokenizer.from_pretrained(folder))
+    cache = mstore.Cache(s3, tmp_path / "cache")
+    for source in s3, cache:
+        model = from_pretrained(source, "m")
+        assert torch.equal(test_hub.output(model, load_tokenizer(source, "m")), expected)
+    assert test_hub.mapped_share(model, cache) >= 0.99
 
 
 def test_only_a_store_is_saved_into_and_a_stores_path_is_no_location(store, remote):

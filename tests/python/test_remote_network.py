@@ -88,6 +88,17 @@ def test_an_error_has_the_status_and_code_and_no_pickle_has_a_secret(store, s3, 
     assert str(error) == str(caught.value) and "403" in str(error) and "mistyped-secret" not in str(error)
 
 
+def test_a_urls_secrets_are_used_and_never_shown(store, served_folder, tmp_path):
+    store.push(served_folder.path, save_steps(store, 1))
+    remote = mstore.Remote(mstore.Remote(served_folder.url.replace("//", "//me:hidden@") + "?token=hidden"))
+    cache = mstore.Cache(remote, tmp_path / "cache")
+    assert remote.resolve("m").metadata == cache.open("m").metadata
+    assert all(
+        request.query == {"token": "hidden"} and request.headers["authorization"] for request in served_folder.requests
+    )
+    assert b"hidden" not in pickle.dumps([remote.open("m"), cache, repr(remote), repr(cache)])
+
+
 def test_whole_models_come_in_one_batch(store, served_folder, tmp_path):
     import onnx
     from test_onnx_session import model_of

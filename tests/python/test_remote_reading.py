@@ -27,7 +27,7 @@ def remote(tmp_path):
 
 @pytest.fixture(params=["remote", "cache"])
 def source(request, remote, tmp_path):
-    return remote if request.param == "remote" else mstore.Cache(remote, tmp_path / "cache", max_bytes=1 << 30)
+    return remote if request.param == "remote" else mstore.Cache(remote, tmp_path / "cache", max_bytes=1e9)
 
 
 def test_a_remote_reads_only_what_is_used(store, remote):
@@ -86,6 +86,19 @@ def test_writes_reach_no_other_load_and_ties_hold(store, remote, source):
     tree["a"][5] = -1
     assert (tree["b"] is tree["a"], tree["part"][0], source.load("m")["a"][5]) == (True, -1, 5)
     assert not source.load("m", mode="readonly", verify=True)["a"].flags.writeable
+
+
+def test_a_version_that_has_gone_is_not_taken_for_a_missing_name(store, remote):
+    store.push(remote, store.save("m", {"used": noise(9999, 1), "unused": noise(9999, 2)}, files={"f": b"text"}))
+    model = remote.open("m")
+    used = model.get("used")
+    remote.remove("m", all=True)
+    remote.gc(grace=0)
+    assert (model.get("absent", 5), model.files.get("absent")) == (5, None)
+    np.testing.assert_array_equal(model["used"], used)
+    for look_up in lambda: model.get("unused"), lambda: model.files.get("f"):
+        with pytest.raises(mstore.NotFoundError, match="removed"):
+            look_up()
 
 
 def test_a_remote_exports_and_feeds_a_save(store, remote, tmp_path):

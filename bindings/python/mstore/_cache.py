@@ -10,6 +10,11 @@ from mstore._place import Place
 from mstore._remote import Remote, as_remote
 
 
+def _whole(size: Any) -> int:
+    """Sizes are often written as 50e9."""
+    return int(size) if isinstance(size, float) and size.is_integer() else operator.index(size)
+
+
 class Cache(Place):
     """Mapped models from a remote, fetched once however many threads and processes ask.
 
@@ -24,11 +29,11 @@ class Cache(Place):
         remote: "Remote | PathLike",
         path: "PathLike | None" = None,
         *,
-        max_bytes: int | None = None,
+        max_bytes: float | None = None,
         offline: bool = False,
     ) -> None:
         self._remote = as_remote(remote)
-        self._max_bytes = None if max_bytes is None else operator.index(max_bytes)
+        self._max_bytes = None if max_bytes is None else _whole(max_bytes)
         self._offline = bool(offline)
         self._handle = native.CacheHandle(self._remote._handle, "" if path is None else path, self._options())
         self._path = os.fsdecode(self._handle.path())

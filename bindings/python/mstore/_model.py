@@ -99,6 +99,10 @@ class Model(Mapping[str, Any]):
             raise NotFoundError(f"{self._name!r} has no tensor {name!r}; flat names are strings")
         return handle.get(name).unpack(loader)
 
+    def get(self, key: str, default: Any = None) -> Any:
+        """A remote's version that has been removed meanwhile is an error, and not a missing name."""
+        return self[key] if key in self else default  # noqa: SIM401
+
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and self._handle.contains(name)
 
@@ -193,6 +197,9 @@ class _Files(Mapping[str, bytes]):
         if not isinstance(name, str):
             raise NotFoundError(f"there is no attached file {name!r}; their names are strings")
         return bytes(self._handle.file(name))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
 
     def __contains__(self, name: object) -> bool:
         return name in self._names

@@ -15,17 +15,15 @@ class Remote(History):
 
     `location` is s3://BUCKET/PREFIX, a folder, or, to read only, an http(s):// address that serves either.
     Settings come from the usual AWS_* variables and files. Any number of threads, processes and hosts may use
-    one remote. It pickles as its location, which holds no secret.
+    one remote. It pickles as its location, which holds no secret: not even a URL's password or query.
     """
 
     def __init__(self, location: "PathLike | Remote") -> None:
-        if isinstance(location, Remote):
-            location = location.location
-        if not isinstance(location, str | bytes | os.PathLike):
+        if not isinstance(location, Remote | str | bytes | os.PathLike):
             raise ArgumentError(
                 f"a remote is a mstore.Remote, a URL or a folder's path, not a {type(location).__name__}"
             )
-        self._handle = native.RemoteHandle(location)
+        self._handle = location._handle if isinstance(location, Remote) else native.RemoteHandle(location)
         self._location = os.fsdecode(self._handle.path())
 
     @property

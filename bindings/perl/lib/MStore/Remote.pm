@@ -8,13 +8,18 @@ use MStore::Arguments qw(is_a options path_text refuse);
 use MStore::Native    ();
 
 sub new ( $class, $location ) {
-    $location = is_a( $location, __PACKAGE__ ) ? $location->location : path_text($location);
-    refuse(q{a remote is an MStore::Remote, a URL or a folder's path}) if !defined $location || ref $location;
-    return $class->_new( MStore::Native::RemoteHandle->new($location) );
+    return bless { $location->%* }, $class if is_a( $location, __PACKAGE__ );
+    my $given = path_text($location);
+    refuse(q{a remote is an MStore::Remote, a URL or a folder's path}) if !defined $given || ref $given;
+    my $self = $class->_new( MStore::Native::RemoteHandle->new($given) );
+
+    # A new thread needs a URL's password and query, which the location lacks. They are never frozen.
+    $self->{url} = $given if $self->{path} =~ /\Ahttp/;
+    return $self;
 }
 
 sub _from       ( $class, $remote ) { return is_a( $remote, __PACKAGE__ ) ? $remote : $class->new($remote) }
-sub _new_handle ($self)             { return MStore::Native::RemoteHandle->new( $self->{path} ) }
+sub _new_handle ($self)             { return MStore::Native::RemoteHandle->new( $self->{url} // $self->{path} ) }
 
 sub location ($self)           { return $self->{path} }
 sub gc       ( $self, @pairs ) { return $self->_handle->gc( options( \@pairs, qw(dry_run grace) ) ) }
@@ -56,7 +61,7 @@ nothing: the first push creates the remote. Settings come from the usual C<AWS_*
 
 =head2 location
 
-A folder's is absolute. It holds no secret, and is all that L<Storable> freezes.
+A folder's is absolute. It holds no secret, not even a URL's password or query, and is all that L<Storable> freezes.
 
 =head2 load
 
