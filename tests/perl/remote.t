@@ -14,7 +14,7 @@ use POSIX    qw(_exit);
 use Storable qw(dclone);
 use Test::More;
 
-use Fixtures qw(fails new_store same scratch);
+use Fixtures qw(fails new_store same scratch spew);
 use MStore;
 
 sub refs (@versions) {
@@ -147,6 +147,22 @@ subtest 'follow' => sub {
         same( $other->load( $watch->next )->{w}, weights($step), "step $step" );
     }
     is_deeply( [ @moved, $other->names ], [ 20_000, 20_000, 'n' ] );
+};
+
+subtest 'a watch warns while it waits' => sub {
+    my ( $store, $remote ) = store_and_remote(1);
+    my $watch = $remote->watch( 'm', interval => 0.01 );
+    $watch->next;
+    $store->push( $remote->location, 'm' );
+    my $root = $remote->location . '/root';
+    rename $root, "$root.sound" or die "rename: $!";
+    spew( $root, 'half a copy' );
+
+    local $SIG{__WARN__} = sub ($warning) { rename "$root.sound", $root if $warning isa MStore::LossWarning };
+    local $SIG{ALRM}     = sub { die "no warning came\n" };
+    alarm 60;
+    is( $watch->next->ref, 'm:v3' );
+    alarm 0;
 };
 
 subtest 'a server that refuses' => sub {
