@@ -7,6 +7,7 @@
 #include "marks.hpp"
 #include "ndarray.h"
 #include "tree/names.hpp"
+#include "tree/records.hpp"
 #include "tree_walk.hpp"
 
 #include "scalar.hpp"
@@ -148,6 +149,7 @@ class Encoder : facade::TreeWalk {
       return Composite{member("kind").as<std::string>(), member("parts").as<Dict>(),
                        member("attrs").as<Dict>()};
     }
+    if (is("MStore::Record")) return record(fields);
     if (is("MStore::DType"))
       return DTypeValue{dtype(field(fields, "name")), field(fields, "torch") != nullptr};
     if (is("Math::BigInt") && !is("Math::BigFloat")) {
@@ -156,6 +158,24 @@ class Encoder : facade::TreeWalk {
       return SvPOK(lowered.get()) ? BigInt{std::string(bytes(lowered).view())} : encode(lowered);
     }
     refuse_kind(reference);
+  }
+
+  Value record(HV* fields) {
+    const auto part = [&](const char* name) { return child(cat("@", name), field(fields, name)); };
+    const auto sequence = [&](Value value) {
+      if (items_of(value) == nullptr) refuse("a record's args, items, pairs and each pair must be arrays");
+      return std::move(const_cast<std::vector<Value>&>(*items_of(value)));
+    };
+    const std::optional<Record::Form> form = form_named(part("form").as<std::string>());
+    if (!form) refuse("a record's form must be 'object', 'call', 'name' or 'module'");
+    Record made{part("type").as<std::string>(), sequence(part("args")), part("state"), *form,
+                sequence(part("items"))};
+    for (Value& pair : sequence(part("pairs"))) {
+      std::vector<Value> halves = sequence(std::move(pair));
+      if (halves.size() != 2) refuse("each of a record's pairs must be a key and a value");
+      made.pairs.emplace_back(std::move(halves[0]), std::move(halves[1]));
+    }
+    return record_value(std::move(made));
   }
 
   Bytes bytes(SV* scalar) const {

@@ -12,6 +12,9 @@
 #include <XSUB.h>
 // clang-format on
 
+// A short name of Perl's, which is also a member of `Record`.
+#undef form
+
 namespace mstore::host {
 
 /// One counted reference to a Perl value.

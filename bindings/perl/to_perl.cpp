@@ -7,6 +7,7 @@
 #include "ndarray.h"
 #include "packed_tensor.hpp"
 #include "tree/names.hpp"
+#include "tree/records.hpp"
 
 #include "scalar.hpp"
 
@@ -122,7 +123,23 @@ class Decoder {
     return made;
   }
 
+  Sv make(const Record& value) {
+    Sv made = new_hash();
+    set_field(hash_in(made), "type", make(value.type));
+    set_field(hash_in(made), "form", text_scalar(form_name(value.form)));
+    set_field(hash_in(made), "args", array(value.args));
+    set_field(hash_in(made), "state", decode(value.state));
+    set_field(hash_in(made), "items", array(value.items));
+    std::vector<Value> pairs;
+    for (const auto& [key, member] : value.pairs) pairs.emplace_back(List{{key, member}});
+    set_field(hash_in(made), "pairs", array(pairs));
+    return blessed(std::move(made), "MStore::Record");
+  }
+
   Sv make(const Dict& value) {
+    // Python's kinds of dict are hashes, which remember their heads.
+    if (const std::optional<Record> record = is_dict_record(value) ? std::nullopt : as_record(value))
+      return make(*record);
     Sv made = new_hash();
     HV* hash = hash_in(made);
     bool sorted_text = true;

@@ -2,12 +2,14 @@
 #include <cstring>
 #include <map>
 #include <unordered_map>
+#include <utility>
 
 #include "base/text.hpp"
 #include "host.hpp"
 #include "numpy.hpp"
 #include "tensor/converted_view.hpp"
 #include "tensor/layout.hpp"
+#include "tree/records.hpp"
 #include "tree_walk.hpp"
 
 namespace mstore::host {
@@ -105,6 +107,7 @@ class Encoder : facade::TreeWalk {
     if (PyFloat_CheckExact(object)) return PyFloat_AS_DOUBLE(object);
     if (PyUnicode_CheckExact(object)) return text(object);
     if (PyBytes_CheckExact(object)) return Bytes(bytes_in(object), keep(object));
+    if (const Object record = container_record(object); record != Py_None) return lowered(record);
     if (PyDict_Check(object)) return dict(object);
     if (PyList_Check(object)) return List{items(object)};
     if (PyTuple_Check(object)) return Tuple{items(object)};
@@ -133,6 +136,16 @@ class Encoder : facade::TreeWalk {
     refuse(to_text(Object(PyObject_Str(PythonError().get()))));
   }
 
+  /// None, unless it is one of the few subclasses of dict and tuple that a load makes again.
+  Object container_record(PyObject* object) const {
+    const bool is_subclass =
+        (PyDict_Check(object) && !PyDict_CheckExact(object) && !PyODict_CheckExact(object)) ||
+        (PyTuple_Check(object) && !PyTuple_CheckExact(object));
+    // What reads a composite's shape takes a torch.Size for the tuple that it is.
+    if (!is_subclass || in_composite_) return Object::borrow(Py_None);
+    return call(imported("mstore._objects", "container_record"), object);
+  }
+
   std::string text(PyObject* object) const {
     Py_ssize_t size = 0;
     const char* data = PyUnicode_AsUTF8AndSize(object, &size);
@@ -159,36 +172,32 @@ class Encoder : facade::TreeWalk {
     return values;
   }
 
-  Key key(PyObject* object) {
-    if (PyUnicode_Check(object)) return text(object);
-    if (PyLong_CheckExact(object)) {
-      if (const Value number = whole_number(object); number.get_if<std::int64_t>() != nullptr)
-        return number.as<std::int64_t>();
-    }
-    refuse(cat("its key ", printable(to_text(Object(PyObject_ASCII(object))).substr(0, 80)),
-               " is neither a str nor a 64-bit int"));
-  }
-
-  Dict dict(PyObject* object) {
-    Dict result;
-    result.ordered = PyODict_Check(object);
-    if (result.ordered) {
-      // Not by getattr: some subclasses make up a value for any attribute.
-      const Object attributes(PyObject_GenericGetDict(object, nullptr));
-      if (PyObject* metadata = PyDict_GetItemString(attributes, "_metadata"))
-        result.state_metadata =
-            std::make_shared<Value>(child(std::string("_metadata"), Object::borrow(metadata)));
-    }
+  std::vector<std::pair<Value, Value>> pairs(PyObject* object) {
     // A subclass may keep an order or values of its own, and its `keys` may be one of its members.
     const Object keys(PySequence_List(object));
     const Object values = values_under(keys, object);
-    result.members.resize(static_cast<std::size_t>(PyList_GET_SIZE(keys.get())));
+    std::vector<std::pair<Value, Value>> all;
+    all.reserve(static_cast<std::size_t>(PyList_GET_SIZE(keys.get())));
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(keys.get()); ++i) {
-      Member& member = result.members[static_cast<std::size_t>(i)];
-      member.key = key(PyList_GET_ITEM(keys.get(), i));
-      member.value = child(member.key, PyList_GET_ITEM(values.get(), i));
+      PyObject* given = PyList_GET_ITEM(keys.get(), i);
+      Value key = PyUnicode_Check(given)     ? text(given)
+                  : PyLong_CheckExact(given) ? whole_number(given)
+                                             : child(std::string("@keys"), given);
+      Value value = child(key_label(key), PyList_GET_ITEM(values.get(), i));
+      all.emplace_back(std::move(key), std::move(value));
     }
-    return result;
+    return all;
+  }
+
+  Dict dict(PyObject* object) {
+    std::optional<Value> state_metadata;
+    if (PyODict_Check(object)) {
+      // Not by getattr: some subclasses make up a value for any attribute.
+      const Object attributes(PyObject_GenericGetDict(object, nullptr));
+      if (PyObject* metadata = PyDict_GetItemString(attributes, "_metadata"))
+        state_metadata = child(std::string("_metadata"), Object::borrow(metadata));
+    }
+    return dict_of(pairs(object), PyODict_Check(object), std::move(state_metadata));
   }
 
   /// Empty for a torch dtype that no dense tensor of ours has.
@@ -303,14 +312,40 @@ class Encoder : facade::TreeWalk {
     return converted(storage, data, type, shape, strides, how);
   }
 
+  Value composite(PyObject* parts) {
+    const bool outer = std::exchange(in_composite_, true);
+    Composite made{text(item(parts, 1)), dict(item(parts, 2)), dict(item(parts, 3))};
+    in_composite_ = outer;
+    if (!is_keyed_plainly(made.parts) || !is_keyed_plainly(made.attrs))
+      refuse("a composite has a key that is neither a str nor a 64-bit int");
+    return made;
+  }
+
+  Value record(PyObject* parts) {
+    const std::string form = text(item(parts, 2));
+    const std::optional<Record::Form> known = form_named(form);
+    if (!known)
+      refuse(cat("a record has no form ", quote(form), "; choose 'object', 'call', 'name' or 'module'"));
+    Record made{.type = text(item(parts, 1)), .form = *known};
+    made.args = descend(std::string("@args"), [&] { return List{items(item(parts, 3))}; }).as<List>().items;
+    PyObject* state = item(parts, 4);
+    made.state = PyDict_CheckExact(state) ? dict(state) : child(std::string("@state"), state);
+    if (PyObject* contents = item(parts, 5); PyDict_Check(contents)) {
+      made.pairs = pairs(contents);
+    } else if (contents != Py_None) {
+      made.items = items(contents);
+    }
+    return record_value(std::move(made));
+  }
+
   /// The rarer leaves, as `mstore._leaves.lower` describes them.
   Value lowered(PyObject* object) {
     const Object parts = ask("lower", object);
     keep(parts);
     const std::string kind = text(item(parts, 0));
     if (kind == "value") return encode(item(parts, 1));
-    if (kind == "composite")
-      return Composite{text(item(parts, 1)), dict(item(parts, 2)), dict(item(parts, 3))};
+    if (kind == "composite") return composite(parts);
+    if (kind == "record") return record(parts);
     const auto type = static_cast<DType>(integer_of(item(parts, 1)));
     if (kind == "dtype") return DTypeValue{type, item(parts, 2) == Py_True};
     if (kind == "scalar") {
@@ -326,6 +361,7 @@ class Encoder : facade::TreeWalk {
   }
 
   std::shared_ptr<PyObject> kept_;
+  bool in_composite_ = false;
   std::optional<Torch> torch_;
   std::unordered_map<PyObject*, std::optional<DType>> dtypes_;
   std::map<std::tuple<const void*, DType, Dims, Dims, bool, bool, bool>, TensorView> converted_;

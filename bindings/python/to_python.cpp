@@ -5,6 +5,7 @@
 #include "host.hpp"
 #include "numpy.hpp"
 #include "packed_tensor.hpp"
+#include "tree/records.hpp"
 
 namespace mstore::host {
 namespace {
@@ -107,13 +108,31 @@ class Decoder {
     return Object(PyList_AsTuple(list));
   }
   Object make(const Dict& value) {
+    if (std::optional<Record> parts = as_record(value)) return object_from(std::move(*parts));
     Object dict(value.ordered || value.state_metadata ? PyODict_New() : PyDict_New());
     for (const Member& member : value.members) {
       check(PyObject_SetItem(dict, std::visit([](const auto& key) { return make(key); }, member.key),
                              decode(member.value)));
     }
-    if (value.state_metadata) check(PyObject_SetAttrString(dict, "_metadata", decode(*value.state_metadata)));
+    if (const Value* metadata = state_metadata_of(value))
+      check(PyObject_SetAttrString(dict, "_metadata", decode(*metadata)));
     return dict;
+  }
+  Object object_from(Record parts) {
+    if (restorer_.get() == nullptr) {
+      const Object types = loader_ != nullptr ? attribute(loader_, "types") : Object::borrow(Py_None);
+      restorer_ = call(imported("mstore._objects", "Restorer"), types, boolean(wants_torch(true)));
+    }
+    List keys;
+    List values;
+    for (auto& [key, value] : parts.pairs) {
+      keys.items.push_back(std::move(key));
+      values.items.push_back(std::move(value));
+    }
+    call(attribute(restorer_, "enter"), text(parts.type));
+    return call(attribute(restorer_, "leave"), text(form_name(parts.form)),
+                make(Tuple{std::move(parts.args)}), decode(parts.state), make(List{std::move(parts.items)}),
+                make(keys), make(values));
   }
   Object make(const Composite& value) {
     return call(leaves("composite_from"), text(value.kind), make(value.parts), make(value.attrs),
@@ -203,6 +222,7 @@ class Decoder {
   PyObject* loader_;
   Object framework_;
   Object cache_;
+  Object restorer_;
   bool moving_ = false;
   std::vector<Carrier> carriers_ = std::vector<Carrier>(loader_ != nullptr ? 2 * dtypes().size() : 0);
   Object last_owner_;

@@ -11,6 +11,7 @@
 #include "mstore/mstore.hpp"
 #include "packed_graph.hpp"
 #include "tree/names.hpp"
+#include "tree/records.hpp"
 
 namespace mstore::facade {
 
@@ -29,6 +30,11 @@ class Options {
 
   template <typename T>
   static const T& typed(const Value& value, std::string_view name, std::string_view expected) {
+    if (const Dict* dict = value.get_if<Dict>(); dict != nullptr && !is_keyed_plainly(*dict)) {
+      throw UnsupportedError(cat(quote(name), " must be ", expected, ", not ",
+                                 is_dict_record(*dict) ? "one with keys other than text and whole numbers"
+                                                       : quote(*record_type(*dict))));
+    }
     if (const T* held = value.get_if<T>()) return *held;
     throw ArgumentError(cat(quote(name), " must be ", expected, ", not ", value.type_name()));
   }

@@ -12,6 +12,7 @@
 #include "mstore/monitor.hpp"
 #include "mstore/mxnet.hpp"
 #include "mstore/ops.hpp"
+#include "mstore/record.hpp"
 #include "mstore/remote.hpp"
 #include "mstore/reports.hpp"
 #include "mstore/store.hpp"

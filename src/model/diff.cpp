@@ -7,6 +7,7 @@
 #include "tensor/statistics.hpp"
 #include "tree/decoder.hpp"
 #include "tree/names.hpp"
+#include "tree/records.hpp"
 
 namespace mstore {
 namespace {
@@ -53,10 +54,13 @@ Named<std::uint32_t> files_of(const Description& description) {
 Named<Value> values_of(const Description& description) {
   Named<Value> all;
   Value placeholder = TensorView::zeros(DType::uint8, {0});
-  for_each_leaf(decode_tree(description, {}, [&](std::uint32_t) { return placeholder; }),
-                [&](const std::string& name, const Value& leaf) {
-                  if (leaf.get_if<TensorView>() == nullptr) all.emplace_back(name, leaf);
-                });
+  const Value tree = decode_tree(description, {}, [&](std::uint32_t) { return placeholder; });
+  for_each_leaf(tree, [&](const std::string& name, const Value& leaf) {
+    if (leaf.get_if<TensorView>() == nullptr) all.emplace_back(name, leaf);
+  });
+  for_each_record(tree, RecordSearch::members, [&](const std::string& name, const Dict& record) {
+    all.emplace_back(name, *record.state_metadata);
+  });
   return all;
 }
 

@@ -10,5 +10,6 @@ sources = files(
   'grouping.cpp',
   'model.cpp',
   'model_id.cpp',
+  'record_list.cpp',
   'source.cpp',
 )

@@ -3,6 +3,7 @@ sources = files(
   'edit.cpp',
   'encoder.cpp',
   'names.cpp',
+  'records.cpp',
   'tables.cpp',
   'value.cpp',
 )

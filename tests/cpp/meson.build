@@ -41,6 +41,7 @@ mstore_tests = executable(
     'transfer/transfer_test.cpp',
     'transform/transform_test.cpp',
     'tree/edit_test.cpp',
+    'tree/records_test.cpp',
   ),
   link_whole: suites,
   dependencies: [core_dep, gtest],

@@ -9,7 +9,9 @@
 #include "base/arithmetic.hpp"
 #include "base/text.hpp"
 #include "formats/registry.hpp"
+#include "model/record_list.hpp"
 #include "mstore/mstore.hpp"
+#include "tree/records.hpp"
 
 namespace mstore {
 namespace {
@@ -42,7 +44,9 @@ void use_model(const std::string& path) {
   model.infos();
   model.metadata();
   if (!is_small(model)) return;
-  model.tree();
+  list_records(model);
+  for_each_record(model.tree(), RecordSearch::members_and_heads,
+                  [](const std::string& /*name*/, const Dict& record) { as_record(record); });
   model.id();
   model.verify();
   for (const std::string& name : model.names()) model.get(name).clone();

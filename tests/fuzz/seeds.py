@@ -1,11 +1,13 @@
 """Usage: seeds.py FOLDER. Makes FOLDER/TARGET/seeds for each fuzz target, and its companions in FOLDER/TARGET/files."""
 
+import argparse
 import collections
 import json
 import os
 import shutil
 import sys
 import warnings
+import zipfile
 from pathlib import Path
 
 import gguf
@@ -32,9 +34,36 @@ def checkpoint():
     }
 
 
+def objects():
+    module, eye = torch.nn.Sequential(torch.nn.Linear(1, 1)), torch.eye(2)
+    module.register_buffer("cache", eye, persistent=False)
+    args = argparse.Namespace(keys={0.5: eye, (1, None): print, eye: 2}, steps=collections.deque([1], 2))
+    args.itself = args
+    tagged = torch.ones(1)
+    tagged.note = args.steps
+    tensors = [tagged, eye.to("meta"), eye.view(torch.complex32), torch.nested.nested_tensor([eye])]
+    tensors += [
+        torch.quantize_per_tensor(eye, 1, 0, torch.quint4x2),
+        np.ones((2, 2, 2)).swapaxes(0, 1),
+        np.array(["a"]),
+    ]
+    return [module, args, tensors]
+
+
+def clear_crcs(path):
+    """Stores every member as it is, so that mutations reach the source too."""
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist() if not name.endswith("debug_pkl")}
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+            archive.getinfo(name).CRC = 0
+
+
 def mstore_file(seeds, files):
     mstore.save_file(checkpoint(), seeds / "tree", {"k": [1, "v"]}, files={"f": b"x"})
     mstore.save_file(ARRAYS, seeds / "flat")
+    mstore.save_file([{0.5: ARRAYS["a"]}, {1}, mstore.Record("m.C", (ARRAYS["b"],), {"k": 1j})], seeds / "records")
 
 
 def safetensors_file(seeds, files):
@@ -52,12 +81,15 @@ def torch_zip(seeds, files):
     with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
         torch.save(checkpoint(), seeds / "tree")
         torch.save(torch.ones(2), seeds / "tensor")
+        torch.save(objects(), seeds / "objects")
+    torch.jit.script(torch.nn.Sequential(torch.nn.BatchNorm1d(1))).save(seeds / "script")
+    clear_crcs(seeds / "script")
 
 
 def torch_legacy(seeds, files):
     rare = [{1}, 1j, collections.Counter("a"), torch.device("cpu"), torch.Size([1]), bytearray(b"a"), torch.qint8]
-    for protocol in (2, 5):
-        for name, tree in [("tree", checkpoint()), ("rare", rare)]:
+    for protocol in (1, 2, 5):
+        for name, tree in [("tree", checkpoint()), ("rare", rare), ("objects", objects())]:
             options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": False}
             torch.save(tree, seeds / f"{name}{protocol}", **options)
 

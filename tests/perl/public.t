@@ -24,6 +24,7 @@ my %CALLS = (
     Model     => 'close contains count diff evict file file_names files format get graph id info locate metadata '
         . 'names prefetch rows sizes stats tree verify version',
     Ops    => 'names register unregister',
+    Record => 'args form items new pairs state type',
     Remote => 'diff export_model gc load location log names new open promote prune remove resolve rollback seal tag '
         . 'untag usage verify watch',
     Store => 'copy copy_with_report derive diff export_model follow gc import_model load log names new open path '

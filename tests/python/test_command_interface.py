@@ -87,7 +87,7 @@ JSON_KEYS = {
     "gc": "freed_bytes dead_bytes removed_segments repacked_segments healed_chunks",
     "inspect m --stats": " ".join(
         [
-            "format id metadata files parameters logical_bytes stored_bytes shared_bytes shared_with",
+            "format id metadata files records parameters logical_bytes stored_bytes shared_bytes shared_with",
             "saved_by_ties saved_by_views saved_by_equal_chunks saved_by_zeros",
             under("version", VERSION),
             under("graph", "nodes inputs outputs operators casts custom_operators"),

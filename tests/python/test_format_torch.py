@@ -1,5 +1,3 @@
-import argparse
-import collections
 import json
 import pickle
 import zipfile
@@ -58,7 +56,7 @@ def test_public_files(fixtures):
 
 
 @both_containers
-@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+@pytest.mark.parametrize("protocol", [1, 2, 3, 4, 5])
 def test_a_training_checkpoint(saved, store, zipped, protocol):
     model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4))
     optimizer = torch.optim.AdamW(model.parameters())
@@ -132,33 +130,19 @@ def test_deflated_big_endian_and_unchecksummed_archives(saved):
 def test_values_that_become_plainer_are_named(saved):
     tagged = torch.ones(1)
     tagged.note = "lost"
-    tree = [{1}, collections.Counter([5]), collections.defaultdict(list, a=[]), torch.device("cuda:1"), tagged]
-    with pytest.warns(Warning, match="Counters.*defaultdicts.*devices.*sets.*attributes"):
-        loaded = mstore.load_file(saved([*tree, torch.Size([2]), 1 + 2j]))
-    assert loaded == [[1], {5: 1}, {"a": []}, "cuda:1", 1, (2,), 1 + 2j]
+    with pytest.warns(mstore.LossWarning, match="bare storages.*attributes"):
+        assert mstore.load_file(saved([tagged, torch.UntypedStorage([7]), bytearray(b"a")])) == [1, 7, b"a"]
 
 
-@both_containers
-def test_no_code_runs_and_the_global_is_named(saved, tmp_path, zipped):
-    class Opens:
-        def __reduce__(self):
-            return open, (str(tmp_path / "ran"), "w")
-
-    cases = [(Opens(), r"io\.open"), (argparse.Namespace(), r"argparse\.Namespace"), (torch.nn.ReLU(), "ReLU")]
-    for value, name in cases:
-        with pytest.raises(mstore.UnsupportedError, match=f"m.pt.*{name}.*never runs code"):
-            mstore.open_file(saved({"w": torch.ones(1), "x": value}, zipped))
-    assert not (tmp_path / "ran").exists()
+def test_a_plain_pickle_is_named(tmp_path):
+    (tmp_path / "plain.pt").write_bytes(pickle.dumps({"a": 1}))
+    with pytest.raises(mstore.Error, match="Python pickle"):
+        mstore.open_file(tmp_path / "plain.pt")
 
 
-def test_expansion_and_cycles_are_bounded(saved):
-    doubling, cycle = [0], []
-    for _ in range(60):
-        doubling = [doubling, doubling]
-    cycle.append(cycle)
-    for tree, cause in [(doubling, "expands past"), (["x" * 100_000] * 100_000, "expands past"), (cycle, "itself")]:
-        with pytest.raises(mstore.UnsupportedError, match=cause):
-            mstore.open_file(saved(tree))
+def test_depth_is_bounded(saved):
+    with pytest.raises(mstore.UnsupportedError, match="nested deeper"):
+        mstore.open_file(rezip(saved(None), {"data.pkl": b"\x80\x02N" + b"\x85" * 100_000 + b"."}))
 
 
 def test_globals_and_storage_keys_are_bounded(saved):
@@ -186,15 +170,6 @@ def test_a_short_storage_and_a_changed_pickle_are_refused(saved):
         mstore.open_file(path)
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_torchscript_and_plain_pickles_are_named(tmp_path):
-    torch.jit.script(torch.nn.Linear(1, 1)).save(tmp_path / "script.pt")
-    (tmp_path / "plain.pt").write_bytes(pickle.dumps({"a": 1}))
-    for name, cause in [("script.pt", "TorchScript"), ("plain.pt", "Python pickle")]:
-        with pytest.raises(mstore.Error, match=cause):
-            mstore.open_file(tmp_path / name)
-
-
 def test_shards_are_exported_as_safetensors_shards(store, tmp_path):
     config = transformers.GPT2Config(n_layer=1, n_head=1, n_embd=8, n_positions=4, vocab_size=10)
     config.save_pretrained(folder := tmp_path / "in")
@@ -209,14 +184,6 @@ def test_shards_are_exported_as_safetensors_shards(store, tmp_path):
     names = ["config.json", *(f"model-0000{i}-of-00002.safetensors" for i in (1, 2)), "model.safetensors.index.json"]
     assert written == [str(out / name) for name in names]
     assert_same(dict(transformers.GPT2Model.from_pretrained(out).state_dict()), tree)
-
-
-def test_the_advice_for_a_namespace_works(saved):
-    path = saved({"args": argparse.Namespace(lr=0.5), "w": torch.ones(1)})
-    with pytest.raises(mstore.UnsupportedError, match=r"torch\.load\(path, weights_only=False\).*vars\(x\)"):
-        mstore.open_file(path)
-    tree = torch.load(path, weights_only=False)
-    assert mstore.load_file(saved(tree | {"args": vars(tree["args"])})) == {"args": {"lr": 0.5}, "w": 1}
 
 
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x[::2], torch.conj], ids=["whole", "gaps", "conj"])

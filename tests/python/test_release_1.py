@@ -3,6 +3,7 @@
 A feature that writes to a store adds one function with `@fills`.
 """
 
+import argparse
 import json
 import os
 import subprocess
@@ -167,6 +168,26 @@ def test_release_1_uses_a_store_that_we_wrote(release_1, store, tmp_path):
         assert {ref: fingerprint(store.load(ref)) for ref in expected} == expected
         store.gc()
     assert store.load(store.derive("visitor", tensors={"ours": np.ones(1)}), verify=True).keys() == {"w", "ours"}
+
+
+def test_release_1_reaches_the_tensors_in_records_and_keeps_the_records(release_1, store):
+    config = argparse.Namespace(mean=np.arange(3), out=Path("/data"), layers={"q"})
+    store.save("m", {"config": config, "by key": {(0, 1): np.ones(2)}}, metadata={"out": config.out})
+    program = """
+import sys, mstore, numpy
+store = mstore.Store(sys.argv[1])
+print({name: tensor.tolist() for name, tensor in store.open("m").items()}, store.verify().ok)
+print(store.save("again", store.load("m"), metadata=store.open("m").metadata).id)
+store.derive("m", tensors={"config/mean": numpy.zeros(1)})
+store.gc()
+"""
+    environment = os.environ | {"PYTHONPATH": str(release_1)}
+    lines = subprocess.check_output(
+        [sys.executable, "-c", program, store.path], env=environment, text=True
+    ).splitlines()
+    assert lines == ["{'config/mean': [0, 1, 2], 'by key/(0, 1)': [1.0, 1.0]} True", store.resolve("m:v1").id]
+    config.mean = np.zeros(1)
+    assert (store.load("m")["config"], list(store.load("m")["by key"])) == (config, [(0, 1)])
 
 
 def test_release_1_uses_a_cache_as_a_store(release_1, store, tmp_path):

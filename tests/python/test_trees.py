@@ -1,7 +1,6 @@
 """What a tree may hold, and that it comes back the same."""
 
 import collections
-import enum
 import math
 
 import ml_dtypes
@@ -179,18 +178,16 @@ def cyclic():
 
 
 REFUSED = {
-    "set": lambda: {1},
     "function": lambda: print,
     "module": lambda: torch.nn.ReLU(),
-    "enum": lambda: enum.IntEnum("Colour", "RED").RED,
+    "object": object,
     "strings": lambda: np.array(["a"]),
     "objects": lambda: np.array([None]),
     "records": lambda: np.zeros(1, "i4,f4"),
     "masked": lambda: np.ma.masked_array([1], [True]),
     "unpacked": lambda: np.zeros(2, ml_dtypes.float4_e2m1fn),
     "meta": lambda: torch.empty(2, device="meta"),
-    "float key": lambda: {1.5: 0},
-    "bool key": lambda: {True: 0},
+    "function key": lambda: {print: 0},
     "surrogate": lambda: "\ud800",
     "long name": lambda: {"k" * 70000: 0},
     "deep": lambda: nested(200),

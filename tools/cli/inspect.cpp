@@ -10,6 +10,7 @@
 #include "commands.hpp"
 #include "folding.hpp"
 #include "formats/io/json.hpp"
+#include "model/record_list.hpp"
 #include "store/upkeep/usage.hpp"
 #include "targets.hpp"
 #include "tensor/layout.hpp"
@@ -47,6 +48,13 @@ std::string histogram_text(const std::vector<std::uint64_t>& counts) {
   return text;
 }
 
+std::string record_text(const RecordUse& use) {
+  const std::string place = !use.first           ? "outside the tree"
+                            : use.first->empty() ? "at the root"
+                                                 : "at " + shortened(*use.first, 60);
+  return cat(use.type, " ", place, use.count > 1 ? cat(" and ", count_text(use.count - 1), " more") : "");
+}
+
 /// Beside --remote, a path would leave that with no meaning.
 Model open_inspected(const Arguments& arguments) {
   return arguments.remote ? open_ref(arguments, arguments.first) : open_target(arguments, arguments.first);
@@ -58,7 +66,8 @@ class Inspection {
       : arguments_(arguments),
         model_(open_inspected(arguments)),
         all_(model_.infos()),
-        sizes_(model_.sizes()) {
+        sizes_(model_.sizes()),
+        records_(list_records(model_)) {
     if (model_.version() && !arguments.remote)
       sharing_ = find_sharing(StoreDirectory(arguments.store().path()), *model_.version());
     if (const std::optional<Graph> graph = model_.graph()) graph_ = graph->summary(model_.names());
@@ -80,6 +89,10 @@ class Inspection {
     report.append("shared_bytes", sharing_.shared_bytes);
     report.append("shared_with", plain(sharing_.names));
     report.append("graph", plain(graph_));
+    List records;
+    for (const RecordUse& use : records_)
+      records.items.emplace_back(Dict{{"type", use.type}, {"count", use.count}, {"first", plain(use.first)}});
+    report.append("records", std::move(records));
     List tensors;
     for (const TensorInfo* tensor : shown_) {
       Dict& fields = tensors.items.emplace_back(plain(*tensor)).as<Dict>();
@@ -195,6 +208,8 @@ class Inspection {
     for (const std::string& name : model_.file_names())
       lines.push_back(cat(name, " (", size_text(model_.file_size(name)), ")"));
     rows("files", lines);
+    // All of them, so that a pickle cannot hide a call behind harmless ones.
+    for (const RecordUse& use : records_) row(&use == records_.data() ? "records" : "", record_text(use));
     table.print();
   }
 
@@ -262,6 +277,7 @@ class Inspection {
   std::vector<TensorInfo> all_;
   std::vector<const TensorInfo*> shown_;
   Sizes sizes_;
+  std::vector<RecordUse> records_;
   Sharing sharing_;
   std::optional<GraphSummary> graph_;
   std::uint64_t parameters_ = 0;

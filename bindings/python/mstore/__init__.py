@@ -22,6 +22,7 @@ from mstore._model import Model
 from mstore._native import native as _library
 from mstore._progress import Progress, progress
 from mstore._publishing import publish as _publish
+from mstore._record import Record
 from mstore._remote import Remote
 from mstore._reports import (
     ChangeSize,
@@ -80,6 +81,7 @@ __all__ = [
     "Progress",
     "QuantizeReport",
     "QuantizedMatrix",
+    "Record",
     "Remote",
     "RemoteError",
     "RemoteUsageReport",

@@ -5,7 +5,7 @@ from typing import Any
 
 from mstore._errors import ArgumentError
 from mstore._graph import Graph, packed
-from mstore._loader import Loader
+from mstore._loader import Loader, Types
 from mstore._model import Model, model_from
 from mstore._native import Framework, Mode, PathLike, Strings, decoded, listed, native
 from mstore._reports import QuantizeReport, quantize_report
@@ -41,9 +41,10 @@ def load_file(
     select: Strings | None = None,
     verify: bool = False,
     device: Any = None,
+    types: Types = (),
 ) -> Any:
     """The tree in a file, a shard index or a folder of any supported format. See `Store.load`."""
-    loader = Loader(framework, device)
+    loader = Loader(framework, device, types)
     return native.load_file(path, {"mode": mode, "select": listed(select), "verify": bool(verify)}).unpack(loader)
 
 

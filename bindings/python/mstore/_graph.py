@@ -42,7 +42,7 @@ class GraphSummary:
 
 def _tagged(value: Attribute) -> tuple[str, Attribute]:
     if isinstance(value, list | tuple):
-        return "list_str" if value and isinstance(value[0], str) else "list_int", value
+        return "list_str" if value and isinstance(value[0], str) else "list_int", list(value)
     return "str" if isinstance(value, str) else "int", value
 
 

@@ -5,6 +5,7 @@ A function here refuses a value by raising TypeError with the cause; the native 
 
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import is_dataclass
 from enum import Enum
 from functools import cache
 from typing import Any
@@ -14,6 +15,8 @@ import numpy as np
 from mstore._composite import Composite
 from mstore._model import Model
 from mstore._native import native
+from mstore._record import DistinctKey, Record
+from mstore._torch import records as torch_records
 
 _TABLE: list[tuple[str, int]] = native.dtype_table()
 _CODES = {name: code for code, (name, _) in enumerate(_TABLE)}
@@ -76,8 +79,31 @@ def plain_array(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     return np.asarray(array)
 
 
+def _lower_record(record: Record) -> tuple[Any, ...]:
+    if isinstance(record, DistinctKey):
+        return "value", record.args[0]
+    if not isinstance(record.type, str) or not isinstance(record.form, str):
+        raise TypeError("a record's type and form must each be a str")
+    if not isinstance(record.args, tuple | list) or not isinstance(record.contents, list | dict | None):
+        raise TypeError("a record's args must be a tuple, and its contents a list, a dict or None")
+    return "record", record.type, record.form, record.args, record.state, record.contents
+
+
+def _is_held(value: Any) -> bool:
+    """Whether a save takes the value itself, whatever that may hold."""
+    if value is None or isinstance(value, int | float | bytes | dict | list | tuple) or is_dataclass(type(value)):
+        return True
+    try:
+        lower(value)
+    except TypeError:
+        return False
+    return True
+
+
 def lower(value: Any) -> tuple[Any, ...]:
     """Describes a value as one of the tuples that `Encoder::lowered` reads."""
+    if isinstance(value, Record):
+        return _lower_record(value)
     if isinstance(value, Composite):
         if not isinstance(value.kind, str):
             raise TypeError("a composite's kind must be a str")
@@ -102,12 +128,18 @@ def lower(value: Any) -> tuple[Any, ...]:
     if (torch := sys.modules.get("torch")) is not None:
         if isinstance(value, torch.dtype) and dtype_code(value) is not None:
             return "dtype", dtype_code(value), True
-        if isinstance(value, torch.Tensor | torch.dtype | torch.qscheme):
+        if isinstance(value, torch.Tensor | torch.dtype | torch.qscheme | torch.layout | torch.memory_format):
             from mstore._torch import leaves as torch_leaves
 
             return torch_leaves.lower(value, dtype_code)
+        if (record := torch_records.record_of(value)) is not None:
+            return _lower_record(record)
+    from mstore._objects import plainer
+
+    if (simpler := plainer(value, _is_held)) is not None:
+        return "value", simpler
     kind = type(value)
-    advice = "save its .state_dict()" if hasattr(value, "state_dict") else "convert it to tensors or plain values"
+    advice = "save its .state_dict()" if hasattr(value, "state_dict") else "convert it to plain values or a dataclass"
     raise TypeError(f"mstore never pickles, and does not hold a {kind.__module__}.{kind.__qualname__}; {advice}")
 
 

@@ -1,17 +1,33 @@
 """What a load makes of tensors."""
 
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
 
 from mstore._errors import ArgumentError
 from mstore._native import Framework
 
 _IS_TORCH = {None: None, "numpy": False, "np": False, "torch": True, "pt": True}
+#: Classes, or classes by the names that they were saved under.
+Types: TypeAlias = type | Iterable[type] | Mapping[str, type]
+
+
+def type_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _by_name(types: Types) -> dict[str, type]:
+    given = types.values() if isinstance(types, Mapping) else types
+    classes = [given] if isinstance(given, type | str) or not isinstance(given, Iterable) else list(given)
+    for kind in classes:
+        if not isinstance(kind, type):
+            raise ArgumentError(f"'types' takes classes, not {kind!r}; mstore imports nothing by name")
+    return dict(types) if isinstance(types, Mapping) else {type_name(kind): kind for kind in classes}
 
 
 class Loader:
-    """The native module reads `torch`, `device` and `cache`, and calls `place`."""
+    """The native module reads `torch`, `device`, `types` and `cache`, and calls `place`."""
 
-    def __init__(self, framework: Framework, device: Any = None) -> None:
+    def __init__(self, framework: Framework, device: Any = None, types: Types = ()) -> None:
         if framework not in _IS_TORCH:
             raise ArgumentError(f"there is no framework {framework!r}; choose 'numpy' or 'torch'")
         self.torch = _IS_TORCH[framework]
@@ -20,6 +36,7 @@ class Loader:
             raise ArgumentError(f"NumPy has no device {device!r}; use framework='torch'")
         if self.device is not None:
             self.torch = True
+        self.types = _by_name(types) if types != () else {}
         #: Shared storages and tied tensors, so that each is made once.
         self.cache: dict[Any, Any] = {}
 

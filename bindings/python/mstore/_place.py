@@ -3,7 +3,7 @@
 import operator
 from typing import Any, Literal, TypeAlias
 
-from mstore._loader import Loader
+from mstore._loader import Loader, Types
 from mstore._model import Model, model_from
 from mstore._native import Duration, Framework, Mode, PathLike, Strings, decoded, listed, seconds
 from mstore._reports import DiffReport, VerifyReport, diff_report, verify_report
@@ -51,13 +51,17 @@ class Place:
         select: Strings | None = None,
         verify: bool = False,
         device: Any = None,
+        types: Types = (),
     ) -> Any:
         """The saved tree, with tensors that view a store's or a cache's files. A remote fetches them into memory.
 
         `select` prunes it by globs on flat names. `verify` hashes what is selected first. `device` moves
         each torch storage once, keeping ties.
+
+        A dataclass, an Enum or a pickle's object loads as a `Record`, unless its class is in `types`. For a class
+        that has moved or was renamed, pass a dict: `{"__main__.Config": Config}`.
         """
-        loader = Loader(framework, device)
+        loader = Loader(framework, device, types)
         options = {"mode": mode, "select": listed(select), "verify": bool(verify)}
         return self._handle.load(ref_text(ref), options).unpack(loader)
 

@@ -10,6 +10,7 @@
 #include "tensor/layout.hpp"
 #include "tensor/numbers.hpp"
 #include "tree/names.hpp"
+#include "tree/records.hpp"
 
 namespace mstore {
 namespace {
@@ -131,7 +132,21 @@ class JsonWriter {
     out += '"';
   }
   void put(const Scalar& value) { write(plain_number(value)); }
+  void put(const Record& value) {
+    if (value.form == Record::Form::call && (value.type == "torch.Size" || value.type == "builtins.set"))
+      return put_items(value.items);
+    Dict parts{{"type", value.type}};
+    if (!value.args.empty()) parts.append("args", List{value.args});
+    if (!value.state.is_none()) parts.append("state", value.state);
+    if (!value.items.empty()) parts.append("items", List{value.items});
+    List pairs;
+    for (const auto& [key, member] : value.pairs) pairs.items.emplace_back(List{{key, member}});
+    if (!pairs.items.empty()) parts.append("pairs", std::move(pairs));
+    put(parts);
+  }
   void put(const Dict& value) {
+    if (const std::optional<Record> record = is_dict_record(value) ? std::nullopt : as_record(value))
+      return put(*record);
     out += '{';
     ++depth_;
     for (const Member& member : value.members) {

@@ -8,6 +8,7 @@
 #include "formats/folder/layout.hpp"
 #include "formats/io/json.hpp"
 #include "tree/names.hpp"
+#include "tree/records.hpp"
 
 namespace mstore {
 namespace {
@@ -30,8 +31,12 @@ void find_losses(const Value& value, const std::string& name, bool root, Losses&
     if (items->empty()) losses.values.push_back(name);
     for (std::size_t i = 0; i < items->size(); ++i) find_losses((*items)[i], cat(prefix, i), false, losses);
   } else if (dict != nullptr) {
-    if (dict->members.empty() && !root) losses.values.push_back(name);
-    if (dict->state_metadata) losses.values.push_back(prefix + "_metadata");
+    if (const std::string* type = record_type(*dict)) {
+      losses.values.push_back(root ? *type : name);
+    } else {
+      if (dict->members.empty() && !root) losses.values.push_back(name);
+      if (dict->state_metadata) losses.values.push_back(prefix + "_metadata");
+    }
     for (const Member& member : dict->members) {
       losses.nested |= !root || std::holds_alternative<std::int64_t>(member.key);
       find_losses(member.value, prefix + key_text(member.key), false, losses);

@@ -34,6 +34,14 @@ inline bool is_call(const PickleNode& node, std::string_view name) {
   return node.kind == PickleNode::Kind::call && node.text == name;
 }
 
+inline const PickleNode& argument(const PickleNode& call, std::size_t index) {
+  return item_of(*call.arguments, index);
+}
+
+inline std::size_t argument_count(const PickleNode& call) {
+  return sequence_of(*call.arguments).size();
+}
+
 inline Dims dims_of(const PickleNode& node) {
   Dims dims;
   for (const PickleNode* item : sequence_of(is_call(node, "torch.Size") ? item_of(*node.arguments, 0) : node))

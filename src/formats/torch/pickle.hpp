@@ -26,6 +26,7 @@ struct PickleNode {
     tuple,
     list,
     set,
+    frozenset,
     dict,
     /// `text` is its dotted name.
     global,
@@ -36,6 +37,10 @@ struct PickleNode {
   };
 
   Kind kind = Kind::none;
+  /// A call that makes an instance without calling its class.
+  bool is_new = false;
+  /// `items` are keys and values.
+  bool is_keyed = false;
   /// For a real, its bits.
   std::int64_t number = 0;
   std::string_view text;
@@ -44,12 +49,14 @@ struct PickleNode {
   const PickleNode* arguments = nullptr;
   /// What `__setstate__` would be given.
   const PickleNode* state = nullptr;
+  /// In protocol 1, the dict or the list that an instance of a subclass starts as.
+  const PickleNode* base = nullptr;
 };
 
 /// Nodes may be shared, and may form cycles. They view the bytes that were parsed.
 class Pickle {
  public:
-  /// Reads one pickle of protocol 2 to 5, and leaves the cursor after it.
+  /// Reads one pickle of protocol 1 to 5, and leaves the cursor after it.
   explicit Pickle(ByteCursor& cursor);
   Pickle(const Pickle&) = delete;
   Pickle& operator=(const Pickle&) = delete;
@@ -65,6 +72,8 @@ class Pickle {
 
   std::deque<PickleNode> nodes_;
   std::set<std::string> global_names_;
+  /// The bytes of integers that were written in decimal.
+  std::deque<std::string> integers_;
   const PickleNode* root_ = nullptr;
   std::uint64_t size_ = 0;
 };

@@ -6,6 +6,8 @@
 #include "formats/torch/rebuild.hpp"
 #include "formats/torch/torch.hpp"
 #include "formats/zip/input.hpp"
+#include "model/record_list.hpp"
+#include "mstore/record.hpp"
 
 namespace mstore::torch {
 namespace {
@@ -13,44 +15,89 @@ namespace {
 constexpr std::string_view pickle_member = "/data.pkl";
 /// The number that the first pickle of a legacy file holds.
 constexpr std::string_view legacy_magic = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+constexpr std::string_view legacy_magic_in_decimal = "L119547037146038801333356L\n";
 
-Contents read_archive(const InputFile& input, Inputs& inputs) {
-  zip::Input archive(input, inputs);
-  // Every member lies in one folder, which is named after the file as it was first saved.
-  const zip::Entry& main = *std::ranges::min_element(archive.entries(), {}, [](const zip::Entry& entry) {
-    return entry.name.ends_with(pickle_member) ? entry.name.size() : SIZE_MAX;
-  });
-  const std::string_view folder = main.name.substr(0, main.name.size() - pickle_member.size() + 1);
-  std::map<std::string_view, const zip::Entry*> members;
-  for (const zip::Entry& entry : archive.entries()) {
-    if (entry.name.starts_with(folder)) members[entry.name.substr(folder.size())] = &entry;
+Contents contents_of(Value tree, const Shortfall& shortfall, const std::string& path) {
+  Contents contents{"torch", std::move(tree), {}};
+  if (!shortfall.changes.empty()) {
+    report_warning(cat("in ", quote(path), ", mstore reads ",
+                       join({shortfall.changes.begin(), shortfall.changes.end()}, ", ")));
   }
-  if (members.contains("constants.pkl")) {
-    throw Unholdable("it is a TorchScript archive, which holds code; if you trust it, save ",
-                     "torch.jit.load(path).state_dict() with torch.save");
+  if (!shortfall.dropped_types.empty()) {
+    const std::vector<std::string> names(shortfall.dropped_types.begin(), shortfall.dropped_types.end());
+    report_warning(cat(quote(path), " also names ", quote_some(names), ", of which the tree has no record"));
+    contents.attachments.metadata.append(std::string(dropped_types_key), List{{names.begin(), names.end()}});
   }
-
-  const Buffer memory = archive.checked_buffer(main);
-  ByteCursor cursor(text_of({memory.data, memory.size}), "its pickle");
-  const Pickle pickle(cursor);
-  check_globals(pickle);
-
-  std::map<std::string_view, Buffer> unpacked;
-  const auto find = [&](std::string_view key) {
-    if (const auto found = unpacked.find(key); found != unpacked.end()) return found->second;
-    const auto member = members.find(cat("data/", key));
-    if (member == members.end()) throw Malformed("the storage ", quote(key), " is missing");
-    return unpacked[key] = archive.buffer(*member->second);
-  };
-  const std::string order =
-      members.contains("byteorder") ? archive.head(*members.at("byteorder"), 8) : "little";
-  if (order != "little" && order != "big") throw Malformed("its byte order is ", quote(order));
-  Value tree = rebuild(pickle, {find, order == "big"}, input.path());
-  return {"torch", std::move(tree), {}, archive.checksummed()};
+  return contents;
 }
 
+class TorchArchive {
+ public:
+  TorchArchive(const InputFile& input, Inputs& inputs) : input_(input), archive_(input, inputs) {
+    // Every member lies in one folder, which is named after the file as it was first saved.
+    const zip::Entry& main = *std::ranges::min_element(archive_.entries(), {}, [](const zip::Entry& entry) {
+      return entry.name.ends_with(pickle_member) ? entry.name.size() : SIZE_MAX;
+    });
+    const std::string_view folder = main.name.substr(0, main.name.size() - pickle_member.size() + 1);
+    for (const zip::Entry& entry : archive_.entries()) {
+      if (entry.name.starts_with(folder)) members_[entry.name.substr(folder.size())] = &entry;
+    }
+  }
+
+  Contents read() {
+    Value tree = members_.contains("constants.pkl") ? read_script() : unpickle("data", nullptr);
+    Contents contents = contents_of(std::move(tree), shortfall_, input_.path());
+    contents.checksummed = archive_.checksummed();
+    return contents;
+  }
+
+ private:
+  /// Empty if there is no such member.
+  std::string_view whole(const std::string& name) {
+    const auto member = members_.find(name);
+    if (member == members_.end()) return {};
+    const Buffer& memory = texts_.emplace_back(archive_.checked_buffer(*member->second));
+    return text_of({memory.data, memory.size});
+  }
+
+  /// The pickle STEM.pkl, whose storages are in the folder STEM.
+  Value unpickle(std::string_view stem, ScriptClasses* script) {
+    ByteCursor cursor(whole(cat(stem, ".pkl")), "its pickle");
+    const Pickle pickle(cursor);
+    std::map<std::string_view, Buffer> unpacked;
+    const auto find = [&](std::string_view key) {
+      if (const auto found = unpacked.find(key); found != unpacked.end()) return found->second;
+      const auto member = members_.find(cat(stem, "/", key));
+      if (member == members_.end()) throw Malformed("the storage ", quote(key), " is missing");
+      return unpacked[key] = archive_.buffer(*member->second);
+    };
+    const std::string order =
+        members_.contains("byteorder") ? archive_.head(*members_.at("byteorder"), 8) : "little";
+    if (order != "little" && order != "big") throw Malformed("its byte order is ", quote(order));
+    return rebuild(pickle, {find, order == "big"}, script, shortfall_);
+  }
+
+  Value read_script() {
+    ScriptClasses classes([this](const std::string& name) { return whole(name); });
+    Value tree = unpickle("data", &classes);
+    // Tracing and freezing move tensors into the code, which finds them here.
+    Value constants = unpickle("constants", &classes);
+    if (constants == Value(Tuple())) return tree;
+    std::optional<Record> root = as_record(tree);
+    if (!root) return Dict{{"module", std::move(tree)}, {"constants", std::move(constants)}};
+    root->args.push_back(std::move(constants));
+    return record_value(std::move(*root));
+  }
+
+  const InputFile& input_;
+  zip::Input archive_;
+  std::map<std::string_view, const zip::Entry*> members_;
+  std::vector<Buffer> texts_;
+  Shortfall shortfall_;
+};
+
 /// Three pickles of preamble, the tree, the keys of its storages, and then each storage after its length.
-Value read_legacy(const InputFile& input) {
+Contents read_legacy(const InputFile& input) {
   ByteCursor cursor(input.bytes(), "its pickles and storages");
   const Pickle magic(cursor);
   const Pickle version(cursor);
@@ -58,12 +105,11 @@ Value read_legacy(const InputFile& input) {
     throw Unholdable("it has PyTorch's legacy version ", version.root().number, ", and mstore reads 1001");
   const Pickle system(cursor);
   const Pickle pickle(cursor);
-  check_globals(pickle);
   const Pickle keys(cursor);
 
   std::map<std::string_view, DType> dtypes;
   for (const PickleNode& node : pickle.nodes()) {
-    if (node.kind != PickleNode::Kind::persistent) continue;
+    if (!is_storage(node)) continue;
     const StorageId id(node);
     dtypes.emplace(id.key, id.dtype);
   }
@@ -83,19 +129,20 @@ Value read_legacy(const InputFile& input) {
     if (!buffers.contains(key)) throw Malformed("the storage ", quote(key), " is missing");
     return buffers.at(key);
   };
-  return rebuild(pickle, {find}, input.path());
+  Shortfall shortfall;
+  Value tree = rebuild(pickle, {find}, nullptr, shortfall);
+  return contents_of(std::move(tree), shortfall, input.path());
 }
 
 }  // namespace
 
 bool recognise(Stretch bytes) {
   return (bytes.starts_with("\x80") && bytes.head(32).find(legacy_magic) != std::string_view::npos) ||
-         zip::holds(bytes, pickle_member);
+         bytes.starts_with(legacy_magic_in_decimal) || zip::holds(bytes, pickle_member);
 }
 
 Contents read(const InputFile& input, Inputs& inputs) {
-  if (zip::recognise(input.bytes())) return read_archive(input, inputs);
-  return {"torch", read_legacy(input), {}};
+  return zip::recognise(input.bytes()) ? TorchArchive(input, inputs).read() : read_legacy(input);
 }
 
 }  // namespace mstore::torch

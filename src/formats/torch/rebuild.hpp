@@ -1,14 +1,23 @@
 #pragma once
 
+#include <set>
+#include <string>
+
+#include "formats/torch/script.hpp"
 #include "formats/torch/storage.hpp"
 #include "mstore/value.hpp"
 
 namespace mstore::torch {
 
-/// Throws `Unholdable`, naming them, if the pickle mentions globals that `rebuild` does not know.
-void check_globals(const Pickle& pickle);
+/// Where a tree falls short of its pickle.
+struct Shortfall {
+  /// What could be held only as something plainer.
+  std::set<std::string> changes;
+  /// The classes and functions that the pickle names, and the tree does not.
+  std::set<std::string> dropped_types;
+};
 
-/// The tree that unpickling would give. `path` is what warnings name.
-Value rebuild(const Pickle& pickle, const Storages& storages, const std::string& path);
+/// The tree that unpickling would give, with a record for each object. `script` is null but for TorchScript.
+Value rebuild(const Pickle& pickle, const Storages& storages, ScriptClasses* script, Shortfall& shortfall);
 
 }  // namespace mstore::torch

@@ -38,6 +38,8 @@ std::optional<DType> storage_dtype(std::string_view global) {
       {"QInt8Storage", DType::int8},
       {"QUInt8Storage", DType::uint8},
       {"QInt32Storage", DType::int32},
+      {"QUInt4x2Storage", DType::uint8},
+      {"QUInt2x4Storage", DType::uint8},
       {"UntypedStorage", DType::uint8},
   };
   const std::string_view module = global.substr(0, global.rfind('.'));
@@ -53,12 +55,20 @@ std::optional<DType> named_dtype(std::string_view global) {
   return dtype && !info(*dtype).packed() ? dtype : std::nullopt;
 }
 
+bool is_storage(const PickleNode& node) {
+  if (node.kind != PickleNode::Kind::persistent) return false;
+  const std::vector<PickleNode*>& id = node.arguments->items;
+  return id.size() > 1 && id[0]->text == "storage" && storage_dtype(id[1]->text);
+}
+
 StorageId::StorageId(const PickleNode& persistent) {
   const PickleNode& id = *of_kind(persistent, PickleNode::Kind::persistent, "a storage").arguments;
   const std::optional<DType> element = storage_dtype(item_of(id, 1).text);
   if (string_of(item_of(id, 0)) != "storage" || !element)
     throw Malformed("its pickle refers to something outside it that is not a storage");
   dtype = *element;
+  if (item_of(id, 1).text.ends_with("4x2Storage")) packed_dtype = "quint4x2";
+  if (item_of(id, 1).text.ends_with("2x4Storage")) packed_dtype = "quint2x4";
   key = string_of(item_of(id, 2));
   if (key.size() > longest_storage_key) throw Malformed("a storage has a key of ", key.size(), " bytes");
   nbytes = view_size = bytes_in(integer_of(item_of(id, 4)), dtype);

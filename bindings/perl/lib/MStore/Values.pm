@@ -30,6 +30,26 @@ package MStore::Composite {
     sub parts ($self) { return $self->{parts} }
     sub attrs ($self) { return $self->{attrs} }
 }
+
+package MStore::Record {
+    use overload '@{}' => sub ( $self, @ ) { $self->{items} }, fallback => 1;
+
+    sub new ( $class, $type, %parts ) {
+        my %record  = ( args => [], state => undef, items => [], pairs => [], form => 'object' );
+        my @unknown = grep { !exists $record{$_} } sort keys %parts;
+        if ( !defined $type || @unknown ) {
+            MStore::ArgumentError->_throw('a record takes a type, and any of args, state, items, pairs and form');
+        }
+        return bless { %record, %parts, type => "$type" }, $class;
+    }
+
+    sub type  ($self) { return $self->{type} }
+    sub args  ($self) { return $self->{args} }
+    sub state ($self) { return $self->{state} }    ## no critic (Subroutines::ProhibitBuiltinHomonyms)
+    sub items ($self) { return $self->{items} }
+    sub pairs ($self) { return $self->{pairs} }
+    sub form  ($self) { return $self->{form} }
+}
 ## use critic
 
 # The native module calls the rest. Big integers cross in little-endian two's complement.
@@ -78,6 +98,7 @@ A tree is hashes and arrays, nested up to 200 deep, with these leaves:
     MStore::Bytes                 bytes
     MStore::DType                 dtype
     MStore::Composite             Composite
+    MStore::Record                a set, path, dataclass or other object
 
 Anything else is refused, with its path. So are ndarrays of long doubles, null ones, and those with the bad
 flag. A scalar is saved as what it was made as, except that a whole float that Perl has also used as an integer
@@ -108,5 +129,18 @@ A dtype as a value. As a string, it is its name.
     my $sparse = MStore::Composite->new( $kind, { values => $values, indices => $indices }, { rows => 10 } );
 
 One logical tensor held as several. Its methods C<kind>, C<parts> and C<attrs> give the three arguments back.
+
+=head2 MStore::Record
+
+    my $path = MStore::Record->new( 'pathlib.PosixPath', args => ['/data'], form => 'call' );
+    my $args = MStore::Record->new( 'argparse.Namespace', state => { lr => 0.1 } );
+
+A Python object as inert data. Its methods are C<type> and the five optional parts: C<args>, an array; C<state>,
+most often a hash of attributes; C<items>, an array of what a set or another sequence holds, which is also the
+record as an array; C<pairs>, an array of C<[ $key, $value ]> for what a mapping holds; and C<form>, one of
+C<object>, C<call>, C<name> and C<module>. F<schema/conventions.md> lists the types that Python makes again.
+
+A C<Counter>, a C<defaultdict> and a dict with keys such as floats or tuples load as hashes, with such keys as
+text, and remember what they were.
 
 =cut

@@ -1,5 +1,6 @@
 """torch values that are not dense tensors in main memory."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -109,15 +110,55 @@ def restore(composite: Composite) -> Any:
         return _restore(composite)
     except KeyError:
         return composite
-    except (RuntimeError, TypeError, IndexError) as error:
+    except (RuntimeError, TypeError, IndexError, ValueError) as error:
         raise FormatError(f"a {composite.kind} composite is malformed: {error}") from error
+
+
+def _constant(name: str, kinds: Any = (torch.dtype, torch.qscheme, torch.layout, torch.memory_format)) -> Any:
+    if not isinstance(constant := vars(torch)[name], kinds):
+        raise KeyError(name)
+    return constant
+
+
+def _restore_nested(values: Any, sizes: Any, strides: Any, offsets: Any) -> Any:
+    # Broadcast parts could stand for any amount of memory.
+    if not all(part.is_contiguous() for part in (values, sizes, strides, offsets)):
+        raise ValueError("a part is not contiguous")
+    if not len(sizes) == len(strides) == len(offsets) == offsets.numel():
+        raise ValueError("its parts differ in length")
+    # as_strided checks that each lies inside the storage.
+    places = zip(sizes.tolist(), strides.tolist(), offsets.tolist(), strict=True)
+    pieces = [values.as_strided(size, steps, values.storage_offset() + start) for size, steps, start in places]
+    if sum(piece.numel() for piece in pieces) > values.numel():
+        raise ValueError("its tensors overlap")
+    return torch.nested.as_nested_tensor(pieces, dtype=values.dtype)
+
+
+def _restore_packed(parts: dict[str, Any], attrs: dict[str, Any]) -> Any:
+    dtype, per_byte = {"quint4x2": (torch.quint4x2, 2), "quint2x4": (torch.quint2x4, 4)}[attrs["dtype"]]
+    values, shape = parts["values"].cpu(), attrs["shape"]
+    if not values.is_contiguous() or math.prod(shape) > per_byte * values.numel():
+        raise ValueError("it has too few bytes for its shape")
+    if "axis" in attrs:
+        scheme = {"scales": parts["scales"], "zero_points": parts["zero_points"], "axis": attrs["axis"]}
+        made = torch._empty_per_channel_affine_quantized(shape, dtype=dtype, **scheme)
+    else:
+        made = torch._empty_affine_quantized(shape, dtype=dtype, scale=attrs["scale"], zero_point=attrs["zero_point"])
+    memory = torch.empty(0, dtype=torch.uint8).set_(made.untyped_storage())
+    memory.copy_(values[: len(memory)])
+    return made
 
 
 def _restore(composite: Composite) -> Any:
     kind, parts, attrs = composite.kind, composite.parts, composite.attrs
     if kind == "torch.constant":
-        constant = vars(torch)[attrs["name"]]
-        return constant if isinstance(constant, torch.dtype | torch.qscheme) else composite
+        return _constant(attrs["name"])
+    if kind == "torch.view":
+        return parts["values"].view(_constant(attrs["dtype"], torch.dtype))
+    if kind == "torch.nested":
+        return _restore_nested(*(parts[name] for name in ("values", "sizes", "strides", "offsets")))
+    if kind == "torch.quantized_packed":
+        return _restore_packed(parts, attrs)
     if kind == "torch.quantized":
         if parts["values"].is_meta:
             return composite
