@@ -158,7 +158,7 @@ subtest 'a watch warns while it waits' => sub {
     rename $root, "$root.sound" or die "rename: $!";
     spew( $root, 'half a copy' );
 
-    local $SIG{__WARN__} = sub ($warning) { rename "$root.sound", $root if $warning isa MStore::LossWarning };
+    local $SIG{__WARN__} = sub ($warning) { rename "$root.sound", $root if ref $warning eq 'MStore::LossWarning' };
     local $SIG{ALRM}     = sub { die "no warning came\n" };
     alarm 60;
     is( $watch->next->ref, 'm:v3' );

@@ -34,7 +34,7 @@ def source(request, remote, tmp_path):
     ]
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama_bf16"])
+@pytest.mark.parametrize("kind", ["gpt2", pytest.param("llama_bf16", marks=pytest.mark.long)])
 def test_a_transformers_model_and_its_tokenizer(store, remote, source, kind):
     saved = MODELS[kind]()
     tokenizer = hf.BertTokenizer(vocab={word: i for i, word in enumerate(["[UNK]", "[CLS]", "[SEP]", "hello"])})
