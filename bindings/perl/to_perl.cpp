@@ -34,6 +34,10 @@ Sv new_hash() {
   return Sv(newRV_noinc(MUTABLE_SV(newHV())));
 }
 
+void push(SV* array, Sv item) {
+  av_push(MUTABLE_AV(SvRV(array)), item.release());
+}
+
 Sv blessed(Sv reference, const char* package) {
   sv_bless(reference, gv_stashpv(package, GV_ADD));
   return reference;
@@ -117,28 +121,49 @@ class Decoder {
     sv_magicext(SvRV(made.get()), nullptr, PERL_MAGIC_ext, &tuple_mark, nullptr, 0);
     return made;
   }
-  Sv array(const std::vector<Value>& items) {
+  Sv array(std::span<const Value> items) {
     Sv made(newRV_noinc(MUTABLE_SV(newAV())));
-    for (const Value& element : items) av_push(MUTABLE_AV(SvRV(made.get())), decode(element).release());
+    for (const Value& element : items) push(made, decode(element));
     return made;
   }
 
-  Sv make(const Record& value) {
+  Sv make(const RecordView& value) {
+    Sv state = value.state != nullptr ? decode(*value.state) : Sv(newSV(0));
+    if (value.members_are == RecordView::Members::state) {
+      // The keys first, so that the hash remembers their order.
+      Dict keys;
+      for (const Member* member : value.members) keys.append(member->key, {});
+      state = make(keys);
+    }
+    Sv items = array({});
+    Sv pairs = array({});
+    for (std::size_t i = 0; i < value.members.size(); ++i) {
+      const Key& key = value.members[i]->key;
+      Sv member = decode(value.members[i]->value);
+      if (value.members_are == RecordView::Members::state) {
+        hv_store_ent(hash_in(state), make(key), member.release(), 0);
+      } else if (value.members_are == RecordView::Members::items) {
+        push(items, std::move(member));
+      } else {
+        Sv pair = array({});
+        push(pair, value.keys[i] != nullptr ? decode(*value.keys[i]) : make(key));
+        push(pair, std::move(member));
+        push(pairs, std::move(pair));
+      }
+    }
     Sv made = new_hash();
-    set_field(hash_in(made), "type", make(value.type));
+    set_field(hash_in(made), "type", text_scalar(value.type));
     set_field(hash_in(made), "form", text_scalar(form_name(value.form)));
     set_field(hash_in(made), "args", array(value.args));
-    set_field(hash_in(made), "state", decode(value.state));
-    set_field(hash_in(made), "items", array(value.items));
-    std::vector<Value> pairs;
-    for (const auto& [key, member] : value.pairs) pairs.emplace_back(List{{key, member}});
-    set_field(hash_in(made), "pairs", array(pairs));
+    set_field(hash_in(made), "state", std::move(state));
+    set_field(hash_in(made), "items", std::move(items));
+    set_field(hash_in(made), "pairs", std::move(pairs));
     return blessed(std::move(made), "MStore::Record");
   }
 
   Sv make(const Dict& value) {
     // Python's kinds of dict are hashes, which remember their heads.
-    if (const std::optional<Record> record = is_dict_record(value) ? std::nullopt : as_record(value))
+    if (const std::optional<RecordView> record = is_dict_record(value) ? std::nullopt : view_record(value))
       return make(*record);
     Sv made = new_hash();
     HV* hash = hash_in(made);
@@ -241,7 +266,8 @@ class Decoder {
     flag(header::requires_grad, tensor.traits().requires_grad);
     if (raw) set_field(hash_in(notes), header::dtype, text_scalar(type.name));
     if (type.packed() && !facade::has_whole_rows(tensor))
-      set_field(hash_in(notes), header::shape, array({tensor.shape().begin(), tensor.shape().end()}));
+      set_field(hash_in(notes), header::shape,
+                array(std::vector<Value>(tensor.shape().begin(), tensor.shape().end())));
     mstore_pdl_set_header(ndarray, notes.release());
   }
 

@@ -108,7 +108,7 @@ class Decoder {
     return Object(PyList_AsTuple(list));
   }
   Object make(const Dict& value) {
-    if (std::optional<Record> parts = as_record(value)) return object_from(std::move(*parts));
+    if (const std::optional<RecordView> parts = view_record(value)) return object_from(*parts);
     Object dict(value.ordered || value.state_metadata ? PyODict_New() : PyDict_New());
     for (const Member& member : value.members) {
       check(PyObject_SetItem(dict, std::visit([](const auto& key) { return make(key); }, member.key),
@@ -118,21 +118,25 @@ class Decoder {
       check(PyObject_SetAttrString(dict, "_metadata", decode(*metadata)));
     return dict;
   }
-  Object object_from(Record parts) {
+  Object object_from(const RecordView& parts) {
     if (restorer_.get() == nullptr) {
       const Object types = loader_ != nullptr ? attribute(loader_, "types") : Object::borrow(Py_None);
       restorer_ = call(imported("mstore._objects", "Restorer"), types, boolean(wants_torch(true)));
     }
-    List keys;
-    List values;
-    for (auto& [key, value] : parts.pairs) {
-      keys.items.push_back(std::move(key));
-      values.items.push_back(std::move(value));
-    }
     call(attribute(restorer_, "enter"), text(parts.type));
-    return call(attribute(restorer_, "leave"), text(form_name(parts.form)),
-                make(Tuple{std::move(parts.args)}), decode(parts.state), make(List{std::move(parts.items)}),
-                make(keys), make(values));
+    const Object args(PyList_New(0));
+    for (const Value& argument : parts.args) check(PyList_Append(args, decode(argument)));
+    const Object keys(PyList_New(0));
+    const Object values(PyList_New(0));
+    for (std::size_t i = 0; i < parts.members.size(); ++i) {
+      const auto own = [](const auto& key) { return make(key); };
+      check(PyList_Append(
+          keys, parts.keys[i] != nullptr ? decode(*parts.keys[i]) : std::visit(own, parts.members[i]->key)));
+      check(PyList_Append(values, decode(parts.members[i]->value)));
+    }
+    return call(attribute(restorer_, "leave"), text(form_name(parts.form)), args,
+                parts.state != nullptr ? decode(*parts.state) : Object::borrow(Py_None),
+                integer(static_cast<std::int64_t>(parts.members_are)), keys, values);
   }
   Object make(const Composite& value) {
     return call(leaves("composite_from"), text(value.kind), make(value.parts), make(value.attrs),

@@ -84,23 +84,6 @@ Dict add_pairs(Dict& dict, Pairs pairs) {
   return keys;
 }
 
-Pairs pairs_in(const Dict& dict) {
-  std::map<Key, const Value*> labelled;
-  if (const Value* keys = record_part(dict, "keys"); keys != nullptr && keys->get_if<Dict>() != nullptr) {
-    for (const Member& key : keys->as<Dict>().members) labelled.emplace(key.key, &key.value);
-  }
-  Pairs pairs;
-  for (const Member& member : dict.members) {
-    if (is_part_key(member.key)) continue;
-    const auto found = labelled.find(member.key);
-    pairs.emplace_back(found != labelled.end()
-                           ? *found->second
-                           : std::visit([](const auto& key) { return Value(key); }, member.key),
-                       member.value);
-  }
-  return pairs;
-}
-
 bool can_be_members(const Value& state) {
   const auto* dict = state.get_if<Dict>();
   return dict != nullptr && !dict->ordered && !dict->state_metadata &&
@@ -203,23 +186,47 @@ Dict record_value(Record record) {
   return dict;
 }
 
-std::optional<Record> as_record(const Dict& dict) {
+std::optional<RecordView> view_record(const Dict& dict) {
   const std::string* type = record_type(dict);
   if (type == nullptr) return {};
-  Record record{.type = *type, .form = form_named(word_in_head(dict, "form")).value_or(Record::Form::object)};
+  RecordView view{.type = *type,
+                  .form = form_named(word_in_head(dict, "form")).value_or(Record::Form::object),
+                  .state = record_part(dict, "state")};
   if (const Value* args = record_part(dict, "args"))
-    record.args = items_of(*args) != nullptr ? *items_of(*args) : std::vector{*args};
-  if (const Value* state = record_part(dict, "state")) record.state = *state;
-  const std::string_view members = word_in_head(dict, "members");
-  if (members != "state" && members != "items") {
-    record.pairs = pairs_in(dict);
-    return record;
+    view.args = items_of(*args) != nullptr ? std::span(*items_of(*args)) : std::span(args, 1);
+  if (word_in_head(dict, "members") == "items") view.members_are = RecordView::Members::items;
+  if (word_in_head(dict, "members") == "state") view.members_are = RecordView::Members::state;
+  std::map<Key, const Value*> labelled;
+  if (const Value* keys = record_part(dict, "keys"); keys != nullptr && keys->get_if<Dict>() != nullptr) {
+    for (const Member& key : keys->as<Dict>().members) labelled.emplace(key.key, &key.value);
   }
-  if (members == "state") record.state = Dict();
   for (const Member& member : dict.members) {
     if (is_part_key(member.key)) continue;
-    members == "state" ? record.state.as<Dict>().members.push_back(member)
-                       : record.items.push_back(member.value);
+    view.members.push_back(&member);
+    // Each once, or a damaged tree could repeat a large key without end.
+    const auto key = labelled.extract(member.key);
+    view.keys.push_back(key ? key.mapped() : nullptr);
+  }
+  return view;
+}
+
+std::optional<Record> as_record(const Dict& dict) {
+  const std::optional<RecordView> view = view_record(dict);
+  if (!view) return {};
+  Record record{std::string(view->type), {view->args.begin(), view->args.end()}, {}, view->form};
+  if (view->state != nullptr) record.state = *view->state;
+  if (view->members_are == RecordView::Members::state) record.state = Dict();
+  for (std::size_t i = 0; i < view->members.size(); ++i) {
+    const Member& member = *view->members[i];
+    if (view->members_are == RecordView::Members::state) {
+      record.state.as<Dict>().members.push_back(member);
+    } else if (view->members_are == RecordView::Members::items) {
+      record.items.push_back(member.value);
+    } else {
+      const auto own = [](const auto& key) { return Value(key); };
+      record.pairs.emplace_back(view->keys[i] != nullptr ? *view->keys[i] : std::visit(own, member.key),
+                                member.value);
+    }
   }
   return record;
 }

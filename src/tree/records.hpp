@@ -1,9 +1,13 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 #include "mstore/record.hpp"
 
@@ -13,8 +17,24 @@ namespace mstore {
 /// The first key of a head.
 inline constexpr std::string_view record_mark = "mstore.record";
 
+/// A record's parts, in place. Copying them at each level of a tree would multiply its memory by its depth.
+struct RecordView {
+  enum class Members : std::uint8_t { items, pairs, state };
+
+  std::string_view type;
+  Record::Form form = Record::Form::object;
+  std::span<const Value> args;
+  /// Null if it is None, or the members.
+  const Value* state = nullptr;
+  Members members_are = Members::pairs;
+  std::vector<const Member*> members;
+  /// For each member, the key that its label stands for, or null if it is under its own.
+  std::vector<const Value*> keys;
+};
+
 /// Null if the dict is no record.
 const std::string* record_type(const Dict& dict);
+std::optional<RecordView> view_record(const Dict& dict);
 std::optional<Record> as_record(const Dict& dict);
 /// Whether it is a record of one of Python's kinds of dict, which a language with only one may treat as that.
 bool is_dict_record(const Dict& dict);

@@ -41,7 +41,7 @@ def objects():
     args.itself = args
     tagged = torch.ones(1)
     tagged.note = args.steps
-    tensors = [tagged, eye.to("meta"), eye.view(torch.complex32), torch.nested.nested_tensor([eye])]
+    tensors = [tagged, eye.to("meta"), torch.ones(2).view(torch.complex32), torch.nested.nested_tensor([eye])]
     tensors += [
         torch.quantize_per_tensor(eye, 1, 0, torch.quint4x2),
         np.ones((2, 2, 2)).swapaxes(0, 1),

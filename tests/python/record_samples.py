@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 
-class Mode(enum.StrEnum):
+class Mode(str, enum.Enum):
     FAST = "fast"
 
 

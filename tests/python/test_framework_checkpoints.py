@@ -3,6 +3,7 @@
 import argparse
 import enum
 import pathlib
+import typing
 
 import pytest
 import torch
@@ -78,7 +79,7 @@ def test_lightning(store, tmp_path):
     assert (loaded["hyper_parameters"]["out"], loaded["hyper_parameters"]["config"]["lr"]) == (tmp_path, 0.1)
     model.load_state_dict(loaded["state_dict"])
     nodes = [omegaconf.DictConfig, omegaconf.ListConfig, omegaconf.AnyNode]
-    nodes += [omegaconf.base.Metadata, omegaconf.base.ContainerMetadata]
+    nodes += [omegaconf.base.Metadata, omegaconf.base.ContainerMetadata, typing.Any]
     assert mstore.load_file(best.best_model_path, types=nodes)["hyper_parameters"]["cfg"].net.lr == 0.1
 
     del model.hparams["loss"], model.hparams["activation"]

@@ -250,12 +250,15 @@ def test_perl_reads_writes_and_keeps_records(build_dir, tmp_path):
         my $tree = MStore::load_file( $ARGV[0] );
         say MStore::save_file( $tree, $ARGV[1] );
         say join ' ', $tree->{config}->type, $tree->{config}->state->{lr}, $tree->{listed}{torch}[2]->@*,
-            $tree->{listed}{counters}[0]{60}, $tree->{listed}{keys}{'(0, a)'};
+            $tree->{listed}{counters}[0]{60}, $tree->{listed}{keys}{'(0, a)'}, $tree->{records}[2]->items->@*;
+        my $other = MStore::Record->new( 'm.Map', pairs => [ [ 0.5, 1 ], [ 'b', 2 ] ] );
+        MStore::save_file( $other, $ARGV[1] );
+        say join ' ', map { $_->@* } MStore::load_file( $ARGV[1] )->pairs->@*;
         my $path = MStore::Record->new( 'pathlib.PosixPath', args => ['/data'], form => 'call' );
         my $map  = MStore::Record->new( 'builtins.dict', pairs => [ [ 0.5, $path ] ], form => 'call' );
         MStore::save_file( MStore::Record->new( 'record_samples.Config', state => { mean => $map } ), $ARGV[1] );
     """
     command = ["perl", f"-I{build_dir}/bindings/perl/lib", "-MMStore", "-E", program, GOLDEN, tmp_path / "m.mstore"]
     lines = subprocess.check_output(command, text=True).splitlines()
-    assert lines == [mstore.open_file(GOLDEN).id, "record_samples.Config 0.1 2 3 2 4"]
+    assert lines == [mstore.open_file(GOLDEN).id, "record_samples.Config 0.1 2 3 2 4 3", "0.5 1 b 2"]
     assert mstore.load_file(tmp_path / "m.mstore", types=TYPES) == Config(mean={0.5: pathlib.Path("/data")})

@@ -56,6 +56,8 @@ _ARGUMENTS: dict[type, tuple[str, ...]] = {
     timedelta: ("days", "seconds", "microseconds"),
 }
 _PATHS = (PosixPath, PurePosixPath, PureWindowsPath)
+#: As in `RecordView::Members`.
+_ITEMS, _PAIRS, _STATE = range(3)
 _MALFORMED = (TypeError, ValueError, LookupError, ArithmeticError, RuntimeError, OSError)
 
 
@@ -314,12 +316,15 @@ class Restorer:
     def enter(self, name: str) -> None:
         self._open.append([name, None])
 
-    def leave(
-        self, form: Form, args: tuple[Any, ...], state: Any, items: list[Any], keys: list[Any], values: list[Any]
-    ) -> Any:
+    def leave(self, form: Form, args: list[Any], state: Any, kind: int, keys: list[Any], values: list[Any]) -> Any:
+        """`kind` says which part the keys and values are."""
         name, early = self._open.pop()
-        contents = items or dict(zip(_distinct(keys), values, strict=True)) or None
-        record = (ModuleRecord if form == "module" else Record)(name, args, state, contents=contents, form=form)
+        contents = values if kind == _ITEMS else dict(zip(_distinct(keys), values, strict=True))
+        record = (ModuleRecord if form == "module" else Record)(name, tuple(args), state, form=form)
+        if kind == _STATE:
+            record.state = contents
+        elif contents:
+            record.contents = contents
         if name in self._types:
             return self._given(record, early)
         try:
