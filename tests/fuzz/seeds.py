@@ -35,7 +35,10 @@ def checkpoint():
 
 
 def objects():
-    module, eye = torch.nn.Sequential(torch.nn.Linear(1, 1)), torch.eye(2)
+    # The legacy format holds a module's source, and this one's is short.
+    module, eye = torch.nn.Identity(), torch.eye(2)
+    module.inner = torch.nn.Identity()
+    module.inner.weight = torch.nn.Parameter(eye)
     module.register_buffer("cache", eye, persistent=False)
     args = argparse.Namespace(keys={0.5: eye, (1, None): print, eye: 2}, steps=collections.deque([1], 2))
     args.itself = args

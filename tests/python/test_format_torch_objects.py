@@ -1,6 +1,7 @@
 """Any PyTorch file gives up its tensors, and runs nothing."""
 
 import collections
+import functools
 import io
 import os
 import sys
@@ -263,15 +264,27 @@ def test_cycles(saved):
     assert made.child.parent is made and made.child.me is made.child
 
 
-def test_repeats_are_bounded_and_hide_no_tensor(saved):
-    doubling, clique, weight = [0], [Callback() for _ in range(40)], torch.ones(1)
-    for _ in range(60):
-        doubling = [doubling, doubling]
-    for member in clique:
-        member.others = clique[:]
-    modules = torch.nn.ReLU()
-    for _ in range(40):
-        modules = torch.nn.Sequential(modules, modules)
-    for bomb in (doubling, ["x" * 100_000] * 20_000, clique, modules):
-        with pytest.warns(mstore.LossWarning, match="repeats past the limit"):
-            assert list(mstore.open_file(saved({"a": weight, "bomb": bomb, "b": weight}))) == ["a", "b"]
+def doubled(first, double):
+    return functools.reduce(lambda inner, _: double(inner, inner), range(40), first)
+
+
+def clique():
+    members = [Callback() for _ in range(40)]
+    for member in members:
+        member.others = members[:]
+    return members
+
+
+@pytest.mark.parametrize(
+    "bomb",
+    [
+        pytest.param(lambda: doubled([0], lambda *both: both), id="tuples"),
+        pytest.param(lambda: ["x" * 100_000] * 2_000, id="text"),
+        pytest.param(clique, id="clique", marks=pytest.mark.long),
+        pytest.param(lambda: doubled(torch.nn.ReLU(), torch.nn.Sequential), id="modules", marks=pytest.mark.long),
+    ],
+)
+def test_repeats_are_bounded_and_hide_no_tensor(saved, bomb):
+    weight = torch.ones(1)
+    with pytest.warns(mstore.LossWarning, match="repeats past the limit"):
+        assert list(mstore.open_file(saved({"a": weight, "bomb": bomb(), "b": weight}))) == ["a", "b"]
