@@ -9,9 +9,10 @@
 namespace mstore::facade {
 namespace {
 
-std::pair<std::string, Globs> for_converting(const Value& options) {
-  return Options::read(options,
-                       [](const Options& given) { return std::pair{given.format(), given.select()}; });
+std::tuple<std::string, Globs, ImportOptions> for_converting(const Value& options) {
+  return Options::read(options, [](const Options& given) {
+    return std::tuple{given.format(), given.select(), given.for_taking()};
+  });
 }
 
 }  // namespace
@@ -72,13 +73,19 @@ Tree* ModelHandle::get(const std::string& name) const {
   return new Tree{model.get(name)};
 }
 
+Tree* ModelHandle::get_copy(const std::string& name) const {
+  Source& source = *ModelAccess::source(model);
+  return new Tree{source.copy_of(source.description().find(name))};
+}
+
 Tree* ModelHandle::rows(const std::string& name, const Value& begin, const Value& end) const {
   return new Tree{model.rows(name, Options::typed<std::int64_t>(begin, "begin", "a whole number"),
                              Options::typed<std::int64_t>(end, "end", "a whole number"))};
 }
 
-Tree* ModelHandle::tree(const Value& select) const {
-  return new Tree{model.tree(Options::globs(select))};
+Tree* ModelHandle::tree(const Value& select, const Value& subtree) const {
+  return new Tree{
+      model.tree(Options::globs(select), subtree.is_none() ? "" : Options::text(subtree, "subtree"))};
 }
 
 Value ModelHandle::info(const std::string& name) const {
@@ -151,8 +158,21 @@ std::string save_file(const Value& tree, const Path& path, const Value& metadata
     return std::tuple{named, given.attachments(metadata), named != "mstore" || given.flag("durable", true)};
   });
   if (format == "mstore") return mstore::save_file(tree, path.bytes, attachments, durable);
-  save_foreign(tree, path.bytes, attachments, format);
+  save_foreign(tree, path.bytes, attachments, format, metadata.get_if<Dict>() != nullptr);
   return "";
+}
+
+Value encode_safetensors(const Value& tree, const Value& metadata) {
+  const Dict strings = metadata.is_none() ? Dict() : Options::typed<Dict>(metadata, "metadata", "a dict");
+  return Bytes(safetensors::encode(flatten_for("safetensors", tree), strings, !metadata.is_none()));
+}
+
+Tree* decode_safetensors(const Value& bytes) {
+  return new Tree{safetensors::decode(Options::typed<Bytes>(bytes, "data", "bytes").view())};
+}
+
+Value safetensors_has_metadata(const Path& path) {
+  return safetensors::has_metadata(InputFile(os::File::open(path.bytes)));
 }
 
 ModelHandle* open_file(const Path& path, const Value& options) {
@@ -161,18 +181,19 @@ ModelHandle* open_file(const Path& path, const Value& options) {
 }
 
 Tree* load_file(const Path& path, const Value& options) {
-  const auto [opening, select] = Options::read(options, &Options::for_loading);
-  return new Tree{mstore::load_file(path.bytes, opening, select)};
+  const auto [opening, select, subtree] = Options::read(options, &Options::for_loading);
+  return new Tree{mstore::load_file(path.bytes, opening, select, subtree)};
 }
 
 Value convert(const Path& source, const Path& destination, const Value& options) {
-  const auto [format, select] = for_converting(options);
-  return plain_paths(mstore::convert(source.bytes, destination.bytes, format, select));
+  const auto [format, select, taking] = for_converting(options);
+  return plain_paths(mstore::convert(source.bytes, destination.bytes, format, select, taking));
 }
 
 Value convert_quantized(const Path& source, const Path& destination, const Value& options) {
-  const auto [format, select] = for_converting(options);
-  const QuantizeReport report = mstore::convert_quantized(source.bytes, destination.bytes, format, select);
+  const auto [format, select, taking] = for_converting(options);
+  const QuantizeReport report =
+      mstore::convert_quantized(source.bytes, destination.bytes, format, select, taking);
   Value fields = plain(report);
   fields.as<Dict>().set("paths", plain_paths(report.paths));
   return fields;

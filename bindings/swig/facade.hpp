@@ -53,8 +53,10 @@ class ModelHandle {
   Value names() const;
   Value contains(const std::string& name) const;
   Tree* get(const std::string& name) const;
+  /// In memory of its own, at each call.
+  Tree* get_copy(const std::string& name) const;
   Tree* rows(const std::string& name, const Value& begin, const Value& end) const;
-  Tree* tree(const Value& select) const;
+  Tree* tree(const Value& select, const Value& subtree) const;
   Value info(const std::string& name) const;
   Value locate(const std::string& name) const;
   Value stats(const std::string& name) const;
@@ -95,6 +97,10 @@ Value dtype_table();
 std::string safetensors_dtype(const std::string& name);
 
 std::string save_file(const Value& tree, const Path& path, const Value& metadata, const Value& options);
+Value encode_safetensors(const Value& tree, const Value& metadata);
+Tree* decode_safetensors(const Value& bytes);
+/// Even an empty dict counts.
+Value safetensors_has_metadata(const Path& path);
 ModelHandle* open_file(const Path& path, const Value& options);
 Tree* load_file(const Path& path, const Value& options);
 Value convert(const Path& source, const Path& destination, const Value& options);

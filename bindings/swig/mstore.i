@@ -36,6 +36,8 @@ RETURNED(std::string)
 
 %nodefaultctor mstore::facade::Tree;
 %newobject get;
+%newobject get_copy;
+%newobject decode_safetensors;
 %newobject rows;
 %newobject tree;
 %newobject writer;

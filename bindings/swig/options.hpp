@@ -102,7 +102,16 @@ class Options {
             flag("verify")};
   }
 
-  std::pair<OpenOptions, Globs> for_loading() const { return {for_opening(), select()}; }
+  std::string subtree() const { return string("subtree").value_or(""); }
+
+  struct Loading {
+    OpenOptions opening;
+    Globs select;
+    std::string subtree;
+  };
+  Loading for_loading() const { return {for_opening(), select(), subtree()}; }
+
+  ImportOptions for_taking() const { return {strings((*this)["exclude"], "exclude"), subtree(), {}}; }
 
   Expect expect() const {
     const Value& given = (*this)["expect"];

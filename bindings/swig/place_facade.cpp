@@ -112,8 +112,9 @@ ModelHandle* PlaceHandle::reopen(const Value& reference) const {
 
 Tree* PlaceHandle::load(const std::string& ref, const Value& options) const {
   const auto chosen = Options::read(options, &Options::for_loading);
-  return new Tree{
-      std::visit([&](const auto& held) { return held.load(ref, chosen.first, chosen.second); }, place)};
+  return new Tree{std::visit(
+      [&](const auto& held) { return held.load(ref, chosen.opening, chosen.select, chosen.subtree); },
+      place)};
 }
 
 Value PlaceHandle::metadata(const Value& version) const {
@@ -127,9 +128,11 @@ WatchHandle* PlaceHandle::watch(const std::string& ref, const Value& options) co
 
 Value HistoryHandle::export_model(const std::string& ref, const Path& destination,
                                   const Value& options) const {
-  const std::string format = Options::read(options, &Options::format);
-  return plain_paths(
-      on_history(place, [&](const auto& held) { return held.export_model(ref, destination.bytes, format); }));
+  const auto chosen =
+      Options::read(options, [](const Options& given) { return std::pair{given.format(), given.subtree()}; });
+  return plain_paths(on_history(place, [&](const auto& held) {
+    return held.export_model(ref, destination.bytes, chosen.first, chosen.second);
+  }));
 }
 
 Value HistoryHandle::names() const {
@@ -230,9 +233,13 @@ Value StoreHandle::derive(const std::string& base, const Value& tensors, const V
 }
 
 Value StoreHandle::import_model(const Path& source, const std::string& name, const Value& options) const {
-  const auto [select, committing] = Options::read(
-      options, [](const Options& given) { return std::pair{given.select(), given.for_committing()}; });
-  return plain(store().import_model(source.bytes, name, select, committing));
+  const auto [select, committing, taking] = Options::read(options, [](const Options& given) {
+    ImportOptions taken = given.for_taking();
+    if (!given["metadata"].is_none())
+      taken.metadata = Options::typed<Dict>(given["metadata"], "metadata", "a dict");
+    return std::tuple{given.select(), given.for_committing(), std::move(taken)};
+  });
+  return plain(store().import_model(source.bytes, name, select, committing, taking));
 }
 
 Value StoreHandle::gc(const Value& options) const {

@@ -35,7 +35,8 @@ class MSTORE_API Cache {
   Version resolve(const Ref& ref) const;
   /// A mapped model, fetched first if need be. One that is larger than the cap is refused.
   Model open(const Ref& ref, const OpenOptions& options = {}) const;
-  Value load(const Ref& ref, const OpenOptions& options = {}, const Globs& select = {}) const;
+  Value load(const Ref& ref, const OpenOptions& options = {}, const Globs& select = {},
+             const std::string& subtree = "") const;
   /// From the cache if the version is there, and else from the remote.
   Dict metadata(const Version& version) const;
   /// Each version has been fetched by the time that it is given.

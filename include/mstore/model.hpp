@@ -34,6 +34,16 @@ struct OpenOptions {
 /// Globs, as for `fnmatch`; `*` also matches `/`. None means everything.
 using Globs = std::vector<std::string>;
 
+/// What an import or a conversion takes of its source.
+struct ImportOptions {
+  /// Files or subfolders of a folder to leave out. A glob that matches nothing is a `NotFoundError`.
+  Globs exclude;
+  /// Only this part, as for `Model::tree`. If it is a subfolder's, it keeps that folder's files.
+  std::string subtree;
+  /// Set on top of the source's own.
+  Dict metadata;
+};
+
 /// What is saved beside a tree.
 struct Attachments {
   /// String keys, plain values.
@@ -80,7 +90,11 @@ class MSTORE_API Model {
   TensorView rows(std::string_view name, std::int64_t begin, std::int64_t end) const;
   /// The tree as it was saved, or the part of it whose flat names match. Unselected items of a list
   /// become None, so that names do not shift. Throws `NotFoundError` if nothing matches.
-  Value tree(const Globs& select = {}) const;
+  ///
+  /// With `subtree`, only what has that flat name, such as "state_dict", and `select` goes by the names
+  /// within it. If nothing has that name, it gives the members whose keys go on from it with '/' or '.', less
+  /// that prefix, as for "state_dict/encoder".
+  Value tree(const Globs& select = {}, const std::string& subtree = "") const;
 
   /// These read no tensor bytes.
   TensorInfo info(std::string_view name) const;

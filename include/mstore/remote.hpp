@@ -37,10 +37,13 @@ class MSTORE_API Remote {
   /// Fetches no weights. Tensors are fetched into memory when first used, and always checked.
   Model open(const Ref& ref, const OpenOptions& options = {}) const;
   /// Fetches only the chunks of what is selected.
-  Value load(const Ref& ref, const OpenOptions& options = {}, const Globs& select = {}) const;
+  Value load(const Ref& ref, const OpenOptions& options = {}, const Globs& select = {},
+             const std::string& subtree = "") const;
   /// Goes through a temporary store beside `destination`, so that the model need not fit in memory.
+  /// A subtree of up to 2 GiB is instead fetched alone.
   std::vector<std::filesystem::path> export_model(const Ref& ref, const std::filesystem::path& destination,
-                                                  const std::string& format = "") const;
+                                                  const std::string& format = "",
+                                                  const std::string& subtree = "") const;
 
   std::vector<std::string> names() const;
   Version resolve(const Ref& ref) const;

@@ -136,14 +136,16 @@ class MSTORE_API Store {
   /// From a file, a shard index, a folder, or `hf://ORG/MODEL[@REVISION]`. `select` picks files of the last
   /// two.
   Version import_model(const std::filesystem::path& source, const std::string& name, const Globs& select = {},
-                       const CommitOptions& options = {}) const;
+                       const CommitOptions& options = {}, const ImportOptions& taking = {}) const;
 
   Model open(const Ref& ref, const OpenOptions& options = {}) const;
   /// `open` and `Model::tree` in one call. `verify` reads only what is selected.
-  Value load(const Ref& ref, const OpenOptions& options = {}, const Globs& select = {}) const;
+  Value load(const Ref& ref, const OpenOptions& options = {}, const Globs& select = {},
+             const std::string& subtree = "") const;
   /// As `mstore::export_model`.
   std::vector<std::filesystem::path> export_model(const Ref& ref, const std::filesystem::path& destination,
-                                                  const std::string& format = "") const;
+                                                  const std::string& format = "",
+                                                  const std::string& subtree = "") const;
 
   /// Sorted. Empty if the store does not exist yet.
   std::vector<std::string> names() const;

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <memory>
 
+#include "api/part.hpp"
 #include "api/remote_access.hpp"
 #include "api/sources.hpp"
 #include "api/watch_source.hpp"
@@ -55,10 +56,12 @@ Model Cache::open(const Ref& ref, const OpenOptions& options) const {
   return begin_call(*this, ref).open(options);
 }
 
-Value Cache::load(const Ref& ref, const OpenOptions& options, const Globs& select) const {
+Value Cache::load(const Ref& ref, const OpenOptions& options, const Globs& select,
+                  const std::string& subtree) const {
   const Model model = open(ref, {options.mode});
-  if (options.verify && !model.verify(select).ok()) return open(ref, options).tree(select);
-  return model.tree(select);
+  if (options.verify && !model.verify(globs_within(model, subtree, select)).ok())
+    return open(ref, options).tree(select, subtree);
+  return model.tree(select, subtree);
 }
 
 Dict Cache::metadata(const Version& version) const {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "api/part.hpp"
 #include "api/sources.hpp"
 #include "arena/model_file.hpp"
 #include "base/report.hpp"
@@ -103,11 +104,13 @@ std::string save_file(const Value& tree, const std::filesystem::path& path, cons
 }
 
 void save_foreign(const Value& tree, const std::filesystem::path& path, const Attachments& attachments,
-                  const std::string& format) {
+                  const std::string& format, bool has_metadata) {
+  os::refuse_url(path.native());
   if (format != "safetensors")
     throw UnsupportedError(
         cat("a tree is saved as mstore or safetensors, not ", quote(format), "; save it, then convert"));
-  safetensors::write_tensors(os::absolute(path), flatten_for(format, tree), attachments.metadata);
+  safetensors::write_tensors(os::absolute(path), flatten_for(format, tree), attachments.metadata,
+                             has_metadata);
   std::vector<std::string> files;
   for (const auto& file : attachments.files) files.push_back(file.first);
   warn_dropped(format, "attached files", files);
@@ -120,25 +123,27 @@ Model open_file(const std::filesystem::path& path, const OpenOptions& options) {
   return model;
 }
 
-Value load_file(const std::filesystem::path& path, const OpenOptions& options, const Globs& select) {
+Value load_file(const std::filesystem::path& path, const OpenOptions& options, const Globs& select,
+                const std::string& subtree) {
   const Model model = open_path(path, options.mode);
-  if (options.verify) require_sound(model, select);
-  return model.tree(select);
+  if (options.verify) require_sound(model, globs_within(model, subtree, select));
+  return model.tree(select, subtree);
 }
 
 std::vector<std::filesystem::path> export_model(const Model& model, const std::filesystem::path& destination,
-                                                const std::string& format) {
+                                                const std::string& format, const std::string& subtree) {
   os::refuse_url(destination.native());
-  const std::vector<std::string> written =
-      write_as(format.empty() ? implied_format(destination) : format, model, destination);
+  const std::string chosen = format.empty() ? implied_format(destination) : format;
+  const std::vector<std::string> written = write_as(chosen, part_of(model, subtree), destination);
   return {written.begin(), written.end()};
 }
 
 std::vector<std::filesystem::path> convert(const std::filesystem::path& source,
                                            const std::filesystem::path& destination,
-                                           const std::string& format, const Globs& select) {
+                                           const std::string& format, const Globs& select,
+                                           const ImportOptions& taking) {
   os::refuse_url(destination.native());
-  return export_model(open_to_copy(source, select), destination, format);
+  return export_model(open_to_copy(source, select, taking), destination, format);
 }
 
 }  // namespace mstore

@@ -4,6 +4,7 @@ sources = files(
   'files.cpp',
   'import.cpp',
   'mxnet.cpp',
+  'part.cpp',
   'plain.cpp',
   'quantize.cpp',
   'remote.cpp',

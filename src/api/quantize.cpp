@@ -41,8 +41,8 @@ std::pair<Model, QuantizeReport> quantize_model(const Model& original, const std
 
 QuantizeReport convert_quantized(const std::filesystem::path& source,
                                  const std::filesystem::path& destination, const std::string& format,
-                                 const Globs& select) {
-  auto [quantized, report] = quantize_model(open_to_copy(source, select), source);
+                                 const Globs& select, const ImportOptions& taking) {
+  auto [quantized, report] = quantize_model(open_to_copy(source, select, taking), source);
   report.paths = export_model(quantized, destination, format);
   return report;
 }

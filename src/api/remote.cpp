@@ -1,7 +1,9 @@
 #include "mstore/remote.hpp"
 
+#include "api/part.hpp"
 #include "api/remote_access.hpp"
 #include "arena/mapped_source.hpp"
+#include "base/arithmetic.hpp"
 #include "base/text.hpp"
 #include "mstore/files.hpp"
 #include "os/url.hpp"
@@ -86,22 +88,32 @@ Model Remote::open(const Ref& ref, const OpenOptions& options) const {
   }
 }
 
-Value Remote::load(const Ref& ref, const OpenOptions& options, const Globs& select) const {
-  return open(ref, {options.mode}).tree(select);
+Value Remote::load(const Ref& ref, const OpenOptions& options, const Globs& select,
+                   const std::string& subtree) const {
+  return open(ref, {options.mode}).tree(select, subtree);
 }
 
 std::vector<std::filesystem::path> Remote::export_model(const Ref& ref,
                                                         const std::filesystem::path& destination,
-                                                        const std::string& format) const {
+                                                        const std::string& format,
+                                                        const std::string& subtree) const {
   os::refuse_url(destination.native());
   const net::Call call;
   const Version version = state_->client.resolve(call, ref.text());
   const std::string pinned =
       parse_ref(ref.text()).kind == ParsedRef::Kind::seal ? ref.text() : Ref(version).text();
+  if (!subtree.empty()) {
+    constexpr std::uint64_t most_in_memory = std::uint64_t{2} << 30;
+    const Model lazy = open(pinned);
+    std::uint64_t bytes = 0;
+    for (const TensorInfo& tensor : lazy.infos(globs_within(lazy, subtree)))
+      add_saturating(bytes, tensor.nbytes);
+    if (bytes <= most_in_memory) return mstore::export_model(lazy, destination, format, subtree);
+  }
   Snapshot copy = pull_scratch_copy(call, state_->client, pinned, scratch_folder_for(destination));
   return mstore::export_model(
       ModelAccess::make(std::make_shared<MappedSource>(std::move(copy.model), Mode::readonly), version),
-      destination, format);
+      destination, format, subtree);
 }
 
 std::vector<std::string> Remote::names() const {

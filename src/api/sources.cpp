@@ -1,5 +1,6 @@
 #include "api/sources.hpp"
 
+#include "api/part.hpp"
 #include "arena/container.hpp"
 #include "arena/model_file.hpp"
 #include "base/text.hpp"
@@ -24,7 +25,7 @@ bool starts_with_magic(const os::File& file, std::string_view expected) {
 enum class Crcs : std::uint8_t { on_request, now };
 
 Model open_any(const std::filesystem::path& path, Mode mode, const Globs& select, Crcs crcs,
-               const Dict& metadata = {}) {
+               const ImportOptions& taking = {}) {
   const std::string origin = os::absolute(path);
   // A malformed setting must fail here, where nothing can take it for damage.
   threads_asked_for();
@@ -34,19 +35,23 @@ Model open_any(const std::filesystem::path& path, Mode mode, const Globs& select
     if (is_store(origin))
       throw FormatError(
           cat(quote(origin), " is a store, not a model; open it as a store and name a model in it"));
-    contents = read_folder(origin, select, inputs);
+    contents = read_folder(origin, select, taking, inputs);
   } else {
     os::File file = os::File::open(origin);
     if (!select.empty() && !matches_any(select, path.filename())) {
       throw ArgumentError(
           cat("select picks among the files of a folder, and ", quote(origin), " is one file"));
     }
+    if (!taking.exclude.empty())
+      throw ArgumentError(cat("exclude leaves out files of a folder, and ", quote(origin), " is one file"));
     if (starts_with_magic(file, magic::model_file))
       return ModelAccess::make(open_model_file(std::move(file), mode));
     contents = read_foreign(inputs.add(std::move(file)), inputs);
     mxnet::attach_symbol(origin, contents);
   }
-  set_members(contents.attachments.metadata, metadata);
+  // Here, unlike in `part_of`, it leaves tensors that must be converted or inflated to be read as they are
+  // saved.
+  if (taking.subtree.empty()) set_members(contents.attachments.metadata, taking.metadata);
   if (crcs == Crcs::now) {
     const auto damage = zip::find_damage(inputs.members());
     if (!damage.empty()) throw CorruptError(damage.begin()->second);
@@ -60,8 +65,10 @@ Model open_path(const std::filesystem::path& path, Mode mode) {
   return open_any(path, mode, {}, Crcs::on_request);
 }
 
-Model open_to_copy(const std::filesystem::path& path, const Globs& select, const Dict& metadata) {
-  return open_any(path, Mode::readonly, select, Crcs::now, metadata);
+Model open_to_copy(const std::filesystem::path& path, const Globs& select, const ImportOptions& taking) {
+  const Model whole = open_any(path, Mode::readonly, select, Crcs::now, taking);
+  const bool has_metadata = taking.subtree.empty() && whole.format() != "mstore";
+  return part_of(whole, taking.subtree, has_metadata ? Dict() : taking.metadata);
 }
 
 bool has_checksums(const Model& model) {

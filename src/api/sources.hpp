@@ -12,15 +12,16 @@ namespace mstore {
 Model open_path(const std::filesystem::path& path, Mode mode);
 
 /// As `open_path`, for an import or a conversion. It checks a zip's CRCs, since the copy would hide damage.
-/// `select` picks files of a folder, and `metadata` is added to that of a foreign model.
-Model open_to_copy(const std::filesystem::path& path, const Globs& select, const Dict& metadata = {});
+/// `select` picks files of a folder.
+Model open_to_copy(const std::filesystem::path& path, const Globs& select, const ImportOptions& taking = {});
 
 /// Whether `Model::verify` would notice a changed value.
 bool has_checksums(const Model& model);
 
 /// Writes a tree straight to a foreign file, with no model between. Only safetensors can be.
+/// `has_metadata` records the metadata even if it is empty.
 void save_foreign(const Value& tree, const std::filesystem::path& path, const Attachments& attachments,
-                  const std::string& format);
+                  const std::string& format, bool has_metadata = false);
 
 /// Throws `CorruptError`, naming the damaged tensors, unless `Model::verify` finds none.
 void require_sound(const Model& model, const Globs& select = {});

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "api/part.hpp"
 #include "api/sources.hpp"
 #include "arena/mapped_source.hpp"
 #include "base/text.hpp"
@@ -92,16 +93,18 @@ Model Store::open(const Ref& ref, const OpenOptions& options) const {
   return model;
 }
 
-Value Store::load(const Ref& ref, const OpenOptions& options, const Globs& select) const {
+Value Store::load(const Ref& ref, const OpenOptions& options, const Globs& select,
+                  const std::string& subtree) const {
   const Model model = open(ref, {options.mode});
-  if (options.verify) require_sound(model, select);
-  return model.tree(select);
+  if (options.verify) require_sound(model, globs_within(model, subtree, select));
+  return model.tree(select, subtree);
 }
 
 std::vector<std::filesystem::path> Store::export_model(const Ref& ref,
                                                        const std::filesystem::path& destination,
-                                                       const std::string& format) const {
-  return mstore::export_model(open(ref), destination, format);
+                                                       const std::string& format,
+                                                       const std::string& subtree) const {
+  return mstore::export_model(open(ref), destination, format, subtree);
 }
 
 std::vector<std::string> Store::names() const {

@@ -76,13 +76,17 @@ std::vector<const std::string*> GlobSet::candidates(std::string_view name) const
   return found;
 }
 
-std::string glob_containing(std::string_view text) {
-  std::string glob = "*";
+std::string glob_matching(std::string_view text) {
+  std::string glob;
   for (const char letter : text) {
     if (special.find(letter) != std::string_view::npos) glob += '\\';
     glob += letter;
   }
-  return glob + "*";
+  return glob;
+}
+
+std::string glob_containing(std::string_view text) {
+  return "*" + glob_matching(text) + "*";
 }
 
 }  // namespace mstore

@@ -30,6 +30,8 @@ class GlobSet {
   std::vector<const std::string*> always_tried_;
 };
 
+/// The glob for this text alone.
+std::string glob_matching(std::string_view text);
 /// The glob for names that contain this text.
 std::string glob_containing(std::string_view text);
 

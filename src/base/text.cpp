@@ -38,6 +38,10 @@ bool is_utf8(const std::string& text) {
   return true;
 }
 
+void append_utf8(std::string& out, std::uint32_t code) {
+  flatbuffers::ToUTF8(code, &out);
+}
+
 std::string printable(std::string_view text) {
   const std::string terminated(text);
   std::string out;

@@ -25,6 +25,8 @@ std::string cat(const Parts&... parts) {
 }
 
 bool is_utf8(const std::string& text);
+/// `code` is at most 0x10ffff.
+void append_utf8(std::string& out, std::uint32_t code);
 
 /// Escapes what a terminal would act on, and bytes that are not UTF-8.
 std::string printable(std::string_view text);

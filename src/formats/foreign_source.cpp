@@ -140,6 +140,7 @@ class ForeignSource final : public Source {
   }
 
   Buffer map(std::uint32_t storage) override {
+    if (inputs_.files().empty()) return borrow(storage);
     const Home home = home_of(storage);
     if (home.input == nullptr || home.offset % alignments_[storage] != 0) return {};
     const Stretch whole = home.input->bytes();
@@ -147,6 +148,16 @@ class ForeignSource final : public Source {
     std::shared_ptr<os::Mapping>& mapping = private_mappings_[home.input];
     if (!mapping) mapping = os::Mapping::of(home.input->file(), whole.size(), os::Access::copy_on_write);
     return {mapping, mapping->data() + home.offset};
+  }
+
+  /// For a model that was made from another's tensors.
+  Buffer borrow(std::uint32_t storage) {
+    const StorageData& data = storages_[storage];
+    if (mode() != Mode::readonly || data.reader ||
+        reinterpret_cast<std::uintptr_t>(data.address) % alignments_[storage] != 0)
+      return {};
+    if (!lender_) lender_ = std::make_shared<Value>(contents_.tree);
+    return {lender_, const_cast<std::byte*>(data.address)};
   }
 
   void fill(std::span<const Read> reads) const override {
@@ -202,6 +213,8 @@ class ForeignSource final : public Source {
   Description description_;
   std::vector<std::uint8_t> alignments_;
   std::map<const InputFile*, std::shared_ptr<os::Mapping>> private_mappings_;
+  /// Keeps what `borrow` has given alive.
+  std::shared_ptr<const Value> lender_;
   mutable Guarded<std::optional<Digest>> id_;
 };
 

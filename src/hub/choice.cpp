@@ -5,11 +5,9 @@
 #include <map>
 #include <vector>
 
-#include "base/globs.hpp"
 #include "base/report.hpp"
 #include "base/text.hpp"
-#include "formats/folder/layout.hpp"
-#include "formats/folder/shard_index.hpp"
+#include "formats/folder/weight_choice.hpp"
 #include "formats/folder/weight_files.hpp"
 #include "formats/registry.hpp"
 #include "mstore/error.hpp"
@@ -27,44 +25,42 @@ std::string folder_of(const std::string& path) {
   return path.substr(0, path.rfind('/') + 1);
 }
 
-bool has_part(const std::string& path, const Globs& globs) {
-  return std::ranges::any_of(std::filesystem::path(path),
-                             [&](const std::filesystem::path& part) { return matches_any(globs, part); });
+bool is_bookkeeping(const std::string& path) {
+  return std::ranges::any_of(std::filesystem::path(path), [](const std::filesystem::path& part) {
+    return matches_any({".git", ".cache", "._*"}, part);
+  });
 }
 
-/// Whether it is named for an export to another runtime, or for a state of training.
-bool holds_another_copy(const std::string& folder) {
-  return has_part(folder, {"onnx", "openvino", "coreml", "metal", "tflite", "original", "checkpoint-*",
-                           "last-checkpoint", "global_step*"});
-}
-
-/// The parts of one model may mix safetensors and PyTorch. Weights in any other format are a conversion.
-std::string_view family_of(std::size_t rank) {
-  const std::string_view format = formats()[rank / 2].name;
-  return format == "torch" ? "safetensors" : format;
-}
-
-/// The same for the parts of a split file.
-std::string set_of(const std::string& path) {
-  return stem_of_whole(path).value_or(std::string(weights_stem(path)));
+/// The subfolder that a subtree stands for, as "unet/", or else "".
+std::string subfolder_in(const Listing& listing, const std::string& subtree) {
+  std::string folder = subtree.ends_with('/') ? subtree : subtree + "/";
+  const bool has_weights = std::ranges::any_of(listing.files, [&](const auto& file) {
+    return file.first.starts_with(folder) && role_by_name(file.first).kind == FileRole::Kind::weights;
+  });
+  return has_weights ? folder : "";
 }
 
 class Chooser {
  public:
-  Chooser(const Listing& listing, const Globs& select, const std::string& origin, const ReadIndex& read_index)
-      : files_(listing.files), selecting_(!select.empty()), origin_(origin), read_index_(read_index) {
-    const GlobSet selected(select);
+  Chooser(const Listing& listing, const Globs& select, const ImportOptions& options,
+          const std::string& origin, const ReadText& read_text)
+      : files_(listing.files),
+        filter_(select, options.exclude, subfolder_in(listing, options.subtree)),
+        view_{filter_, taken_, [this](const std::string& path) { return files_.contains(path); }, read_text},
+        origin_(origin) {
     for (const auto& [path, file] : files_) {
-      if (has_part(path, {".git", ".cache", "._*"}) || (selecting_ && !selected.matches(path))) continue;
+      if (is_bookkeeping(path) || !filter_.takes(path)) continue;
+      taken_.insert(path);
       const FileRole role = roles_[path] = role_by_name(path);
-      if (role.kind == FileRole::Kind::weights) weights_[folder_of(path)][role.rank].push_back(path);
+      if (role.kind == FileRole::Kind::weights) weights_[folder_of(path)].push_back(path);
     }
+    filter_.require_exclusions_matched(origin_);
   }
 
-  std::set<std::string> run() {
+  Choice run() {
     if (weights_.empty()) promote();
-    if (!selecting_) drop_other_copies();
-    for (const auto& [folder, ranked] : weights_) take_weights(ranked.begin()->second);
+    if (!filter_.selects()) drop_other_copies();
+    for (const auto& [folder, paths] : weights_) take_weights(folder, paths);
     Paths left_out;
     for (const auto& [path, role] : roles_) {
       if (is_companion(path, role)) chosen_.insert(path);
@@ -75,26 +71,28 @@ class Chooser {
       Paths all;
       for (const auto& file : files_) all.push_back(file.first);
       throw FormatError(cat(quote(origin_), " holds no weights that mstore reads",
-                            selecting_ ? " among the files selected" : "", all.empty() ? "" : "; it has ",
-                            quote_some(left_out.empty() ? all : left_out)));
+                            filter_.is_narrowed() ? " among the files selected" : "",
+                            all.empty() ? "" : "; it has ", quote_some(left_out.empty() ? all : left_out)));
     }
     if (chosen_.size() > most_chosen_files) {
       throw UnsupportedError(
           cat(quote(origin_), " passes the limit of ", most_chosen_files, " files; choose some with select"));
     }
+    std::set<std::string> folders;
+    for (const auto& folder : weights_) folders.insert(folder.first);
+    filter_.report(origin_, folders);
     if (!left_out.empty()) report_warning(cat("skipped in ", quote(origin_), ": ", quote_some(left_out)));
-    return std::move(chosen_);
+    return {std::move(chosen_), std::move(models_)};
   }
 
  private:
-  /// Paths by rank.
-  using Ranked = std::map<std::size_t, Paths>;
-
   bool is_large(const std::string& path) const { return files_.at(path).size > largest_companion; }
 
-  [[noreturn]] void refuse_rivals(const Paths& rivals) const {
-    throw FormatError(cat(quote(origin_), " holds several sets of weights: ", quote_some(rivals),
-                          "; choose one with select"));
+  /// The best one among a folder's weights.
+  static std::size_t format_in(const Paths& paths) {
+    std::size_t best = SIZE_MAX;
+    for (const std::string& path : paths) best = std::min(best, WeightsName::of(path).format);
+    return best;
   }
 
   /// With no sure weights, the import looks inside the possible ones. Of those that are large, one comes.
@@ -105,9 +103,10 @@ class Chooser {
       has_possible_weights_ = true;
       if (is_large(path)) by_depth_and_rank[{std::ranges::count(path, '/'), role.rank}].push_back(path);
     }
-    if (selecting_ || by_depth_and_rank.empty()) return;
-    const auto& [key, paths] = *by_depth_and_rank.begin();
-    for (const std::string& path : paths) weights_[folder_of(path)][key.second].push_back(path);
+    if (filter_.selects() || by_depth_and_rank.empty()) return;
+    for (const std::string& path : by_depth_and_rank.begin()->second)
+      weights_[folder_of(path)].push_back(path);
+    promoted_ = true;
   }
 
   template <typename IsCopy>
@@ -121,63 +120,54 @@ class Chooser {
   void drop_other_copies() {
     if (weights_.empty()) return;
     drop_folders([](const auto& folder) { return holds_another_copy(folder.first); });
-    // A diffusers pipeline has a folder for each part, and at its top the whole again for other tools.
-    if (files_.contains("model_index.json"))
-      drop_folders([](const auto& folder) { return folder.first.empty(); });
+    drop_folders([&](const auto& folder) { return is_side_folder(view_, folder.first); });
 
-    std::size_t leading = weights_.begin()->second.begin()->first;
+    std::size_t leading = format_in(weights_.begin()->second);
     if (!weights_.contains("")) {
-      for (const auto& folder : weights_) leading = std::min(leading, folder.second.begin()->first);
+      for (const auto& folder : weights_) leading = std::min(leading, format_in(folder.second));
     }
-    drop_folders(
-        [&](const auto& folder) { return family_of(folder.second.begin()->first) != family_of(leading); });
-    if (family_of(leading) != "gguf" || weights_.size() == 1) return;
+    drop_folders([&](const auto& folder) { return !is_same_family(format_in(folder.second), leading); });
+    if (formats()[leading].name != "gguf") return;
     // Each folder is one quantisation.
     Paths rivals;
-    for (const auto& folder : weights_) rivals.push_back(folder.second.begin()->second.front());
-    refuse_rivals(rivals);
+    for (const auto& folder : weights_) {
+      const auto model = std::ranges::find_if(
+          folder.second, [](const std::string& path) { return !WeightsName::of(path).is_auxiliary(); });
+      if (model != folder.second.end()) rivals.push_back(*model);
+    }
+    if (rivals.size() > 1) refuse_rivals(origin_, rivals);
   }
 
-  /// The one that the others are variants of, as "model" is of "model.fp16" and "model_quantized".
-  std::string plainest_set(const Paths& rivals) const {
-    std::map<std::string, std::string> first_of_set;
-    for (const std::string& path : rivals) first_of_set.try_emplace(set_of(path), path);
-    std::string plainest = first_of_set.begin()->first;
-    const auto is_variant = [&](const auto& set) {
-      return set.first == plainest || (set.first.starts_with(plainest) &&
-                                       std::string_view("._-").find(set.first[plainest.size()]) < 3);
-    };
-    if (std::ranges::all_of(first_of_set, is_variant)) return plainest;
-    Paths firsts;
-    for (const auto& set : first_of_set) firsts.push_back(set.second);
-    refuse_rivals(firsts);
-  }
-
-  void take_weights(const Paths& rivals) {
-    const std::string set = plainest_set(rivals);
-    taken_sets_.insert(set);
-    for (const std::string& path : rivals) {
-      if (set_of(path) != set) continue;
-      chosen_.insert(path);
-      if (path.ends_with(FolderLayout::index_suffix)) take_shards(path);
-      if (!path.ends_with(".onnx")) continue;
-      onnx_folders_.insert(folder_of(path));
-      for (auto data = files_.upper_bound(path); data != files_.end() && data->first.starts_with(path);
-           ++data)
-        chosen_.insert(data->first);
+  void take_weights(const std::string& folder, const Paths& paths) {
+    const bool others = std::ranges::any_of(weights_, [&](const auto& other) {
+      return other.first != folder && !is_side_folder(view_, other.first);
+    });
+    const WeightChoice choice = choose_weights(view_, folder, paths, others);
+    if (!choice.rivals.empty()) refuse_rivals(origin_, choice.rivals);
+    for (const std::string& path : choice.model) {
+      if (!files_.contains(path)) {
+        throw FormatError(cat(quote(choice.model[0]), " names the shard ", quote(path), ", which ",
+                              quote(origin_), " lacks; choose other weights with select"));
+      }
+      take(path);
+    }
+    if (!choice.model.empty()) {
+      models_.push_back(choice.model[0]);
+      taken_stems_.insert(weights_stem(choice.model[0]));
+    }
+    for (const std::string& path : choice.kept) {
+      // A collection that nothing ranks can be of any size, as can files that may not be weights at all.
+      if (filter_.selects() || !is_large(path) || (!promoted_ && !choice.model.empty())) take(path);
     }
   }
 
-  void take_shards(const std::string& index) {
-    const std::string text = read_index_(index);
-    const ShardIndex parsed(text, cat(origin_, "/", index));
-    for (const auto& [tensor, shard] : parsed.weight_map()) {
-      const std::string path = folder_of(index) + shard;
-      if (!files_.contains(path)) {
-        throw FormatError(cat(quote(index), " names the shard ", quote(shard), ", which ", quote(origin_),
-                              " lacks; choose other weights with select"));
-      }
-      chosen_.insert(path);
+  void take(const std::string& path) {
+    chosen_.insert(path);
+    if (!path.ends_with(".onnx")) return;
+    onnx_folders_.insert(folder_of(path));
+    for (auto data = files_.upper_bound(path); data != files_.end() && data->first.starts_with(path);
+         ++data) {
+      if (is_data_of(data->first, path)) chosen_.insert(data->first);
     }
   }
 
@@ -193,34 +183,38 @@ class Chooser {
     // The data of an ONNX file goes with that file.
     const std::size_t onnx = path.rfind(".onnx");
     if (onnx != std::string::npos && files_.contains(path.substr(0, onnx) + ".onnx")) return false;
-    if (selecting_) return true;
+    if (filter_.selects()) return true;
     // "best.pt" beside "best.safetensors" is the same weights again.
-    if (role.kind == FileRole::Kind::possible_weights && taken_sets_.contains(set_of(path))) return false;
+    if (role.kind == FileRole::Kind::possible_weights && taken_stems_.contains(weights_stem(path)))
+      return false;
     if (!weights_.contains(folder_of(path)) && is_in_dropped_folder(path)) return false;
     // External data may have any name.
     return !is_large(path) || onnx_folders_.contains(folder_of(path));
   }
 
   const std::map<std::string, File>& files_;
-  const bool selecting_;
+  FileFilter filter_;
+  std::set<std::string> taken_;
+  const FolderView view_;
   const std::string& origin_;
-  const ReadIndex& read_index_;
   /// Of the selected files.
   std::map<std::string, FileRole> roles_;
   /// By folder, as "" or "unet/".
-  std::map<std::string, Ranked> weights_;
+  std::map<std::string, Paths> weights_;
   std::set<std::string> dropped_;
   std::set<std::string> onnx_folders_;
-  std::set<std::string> taken_sets_;
+  std::set<std::string> taken_stems_;
   std::set<std::string> chosen_;
+  Paths models_;
   bool has_possible_weights_ = false;
+  bool promoted_ = false;
 };
 
 }  // namespace
 
-std::set<std::string> choose_files(const Listing& listing, const Globs& select, const std::string& origin,
-                                   const ReadIndex& read_index) {
-  return Chooser(listing, select, origin, read_index).run();
+Choice choose_files(const Listing& listing, const Globs& select, const ImportOptions& options,
+                    const std::string& origin, const ReadText& read_text) {
+  return Chooser(listing, select, options, origin, read_text).run();
 }
 
 }  // namespace mstore::hub

@@ -117,9 +117,9 @@ class Supplier {
     return places;
   }
 
-  std::string read_index(const std::string& file, const Workplace& workplace) const {
+  std::string read_text(const std::string& file, const Workplace& workplace) const {
     if (listing_.files.at(file).size > largest_index)
-      throw UnsupportedError(cat(quote(file), " passes the limit of ", largest_index, " bytes on an index"));
+      throw UnsupportedError(cat(quote(file), " passes the limit of ", largest_index, " bytes on JSON"));
     std::string text(listing_.files.at(file).size, '\0');
     os::File::open(supply({file}, workplace).at(file)).read(0, std::as_writable_bytes(std::span(text)));
     return text;
@@ -137,15 +137,16 @@ class Supplier {
 }  // namespace
 
 void with_snapshot(const Context& context, const std::string& address, const Globs& select,
-                   const std::function<std::string()>& workspace,
+                   const ImportOptions& options, const std::function<std::string()>& workspace,
                    const std::function<void(const Snapshot&)>& use) {
   const Address parsed = Address::parse(address);
   const Supplier supplier(context, parsed);
   Workplace workplace(context, workspace(), parsed);
-  const std::set<std::string> chosen =
-      choose_files(supplier.listing(), select, parsed.text(),
-                   [&](const std::string& index) { return supplier.read_index(index, workplace); });
-  Snapshot snapshot{workplace.lay_out(supplier.supply(chosen, workplace))};
+  const Choice chosen =
+      choose_files(supplier.listing(), select, options, parsed.text(),
+                   [&](const std::string& file) { return supplier.read_text(file, workplace); });
+  Snapshot snapshot{workplace.lay_out(supplier.supply(chosen.files, workplace)), chosen.models};
+  if (!snapshot.select.empty()) snapshot.select.emplace_back("*");
   snapshot.metadata.append("mstore.hub_repository", parsed.repository);
   snapshot.metadata.append("mstore.hub_commit", supplier.listing().commit);
   use(snapshot);

@@ -16,6 +16,8 @@ bool is_address(std::string_view source);
 struct Snapshot {
   /// Laid out as the repository is, with only the chosen files.
   std::string folder;
+  /// For reading the folder, so that a tie goes as it did when the files were chosen.
+  Globs select;
   /// The repository and the commit.
   Dict metadata;
 };
@@ -25,7 +27,7 @@ struct Snapshot {
 /// `workspace` is called once the repository is known to exist, and gives a directory that nobody sweeps
 /// during the call. Unless `use` returns, the downloads stay there as plain files, for the next call.
 void with_snapshot(const Context& context, const std::string& address, const Globs& select,
-                   const std::function<std::string()>& workspace,
+                   const ImportOptions& options, const std::function<std::string()>& workspace,
                    const std::function<void(const Snapshot&)>& use);
 
 }  // namespace mstore::hub

@@ -8,6 +8,7 @@
 #include "model/source.hpp"
 #include "tensor/statistics.hpp"
 #include "tree/decoder.hpp"
+#include "tree/subtree.hpp"
 
 namespace mstore {
 namespace {
@@ -85,7 +86,11 @@ TensorView Model::rows(std::string_view name, std::int64_t begin, std::int64_t e
   return source_->rows(source_->description().find(name), begin, end);
 }
 
-Value Model::tree(const Globs& select) const {
+Value Model::tree(const Globs& select, const std::string& subtree) const {
+  if (!subtree.empty()) {
+    const Subtree part(source_->description(), subtree);
+    return part.cut_from(tree(part.widen(select)));
+  }
   if (source_->is_remote()) source_->fetch_entries(select_entries(source_->description(), select));
   if (source_->mode() == Mode::copy) source_->prepare(storages_of(source_->description(), select));
   return decode_tree(source_->description(), select,

@@ -108,6 +108,20 @@ TensorView Source::view(std::uint32_t entry) {
   return view_of(entry, description().tensor(description().entry(entry).tensor()));
 }
 
+TensorView Source::copy_of(std::uint32_t entry) {
+  const TensorRecord record = description().tensor(description().entry(entry).tensor());
+  const auto read = [&] {
+    const Range range = range_of(record);
+    const Buffer memory = allocate(range.length, true);
+    data(record.storage).read(range.offset, {memory.data, range.length});
+    return TensorView(memory, 0, record.dtype, {record.shape.begin(), record.shape.end()});
+  };
+  const bool can_read = mode_ == Mode::copy && !is_remote() && is_contiguous(record.shape, record.strides);
+  TensorView copy = can_read ? read() : view(entry).clone();
+  copy.set_traits(traits_from(description().entries[entry].traits()));
+  return copy;
+}
+
 TensorView Source::rows(std::uint32_t entry, std::int64_t begin, std::int64_t end) {
   TensorRecord record = description().tensor(description().entry(entry).tensor());
   const auto refuse = [&](const char* cause) {

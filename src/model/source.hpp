@@ -52,6 +52,8 @@ class Source {
 
   /// The view for an entry. Its storage is mapped on first use, and stays the same memory afterwards.
   TensorView view(std::uint32_t entry);
+  /// As `view`, in writable memory of its own. In `copy` mode, the source keeps no second copy.
+  TensorView copy_of(std::uint32_t entry);
   /// As `Model::rows`.
   TensorView rows(std::uint32_t entry, std::int64_t begin, std::int64_t end);
   /// Makes these storages' memory ready; in `copy` mode that reads them, on all cores.

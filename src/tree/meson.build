@@ -4,6 +4,7 @@ sources = files(
   'encoder.cpp',
   'names.cpp',
   'records.cpp',
+  'subtree.cpp',
   'tables.cpp',
   'value.cpp',
 )

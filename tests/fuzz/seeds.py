@@ -100,18 +100,23 @@ def torch_legacy(seeds, files):
 def npy(seeds, files):
     np.save(seeds / "c", ARRAYS["a"])
     np.save(seeds / "fortran", ARRAYS["a"].astype(">f8", order="F"))
+    np.save(seeds / "strings", np.array([["a", "é"], ["", "😀"]]))
+    np.save(seeds / "record", np.zeros(2, [("it's", "i4", (2,)), ("é", [("t", "M8[s]"), ("s", "S2")])]))
 
 
 def npz(seeds, files):
     np.savez_compressed(seeds / "deflated", fortran=ARRAYS["a"].T, **ARRAYS)
     sparse = {f"w/{part}": np.arange(2) for part in ("data", "indices", "indptr", "shape")}
     np.savez(seeds / "sparse", **sparse, **{"w/format": np.array(b"csr")})
+    np.savez(seeds / "odd", a=np.array([b"a"]), b=np.zeros(1, "i1,U1"), c=np.array([None]))
     mstore.convert(seeds / "deflated.npz", seeds / "zip64.npz")
 
 
 def gguf_file(seeds, files):
-    for name, most_tensors in [("whole.gguf", 0), ("input.gguf", 1)]:
-        writer = gguf.GGUFWriter(seeds / name, "llama", split_max_tensors=most_tensors)
+    for name, most_tensors, order in [("whole.gguf", 0, 0), ("input.gguf", 1, 0), ("big.gguf", 0, 1)]:
+        writer = gguf.GGUFWriter(
+            seeds / name, "llama", endianess=gguf.GGUFEndian(order), split_max_tensors=most_tensors
+        )
         writer.add_array("nested", [[1, 2], ["a"], [0.5]])
         writer.add_uint64("big", 2**63)
         writer.add_bool("flag", True)

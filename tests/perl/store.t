@@ -151,6 +151,19 @@ subtest 'files and formats' => sub {
     like( ref( $warnings[0] ) . $warnings[0], qr/\AMStore::LossWarning.*epoch/ );
 };
 
+subtest 'subtrees' => sub {
+    my ( $store, $folder ) = ( new_store(), scratch() );
+    $store->save( 'm', { state_dict => { w => $w }, epoch => 3 }, files => { 'a.txt' => 'a', 'b.txt' => 'b' } );
+    same( $store->load( 'm', subtree => 'state_dict' )->{w}, $w, 'loaded' );
+    is( $store->open('m')->tree( subtree => 'epoch' ), 3 );
+    $store->export_model( 'm', "$folder/out", subtree => 'state_dict' );
+    same( MStore::load_file( "$folder/out", subtree => 'w' ), $w, 'exported' );
+    my $version = $store->import_model( "$folder/out", 'part', exclude => 'a.*', metadata => { k => 'v' } );
+    is_deeply( $version->metadata, { k => 'v' } );
+    is_deeply( [ MStore::convert( "$folder/out", "$folder/less", exclude => '*.txt' ) ],
+        ["$folder/less/model.safetensors"] );
+};
+
 subtest 'errors' => sub {
     my ( $store, $folder ) = ( new_store(), scratch() );
     $store->save( 'm', { w => $w } );

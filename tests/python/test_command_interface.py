@@ -13,13 +13,13 @@ ROOT = Path(__file__).resolve().parents[2]
 PAGE = (ROOT / "docs/command.md").read_text()
 COMMON = {"-h", "--help", "--store", "--json"}
 LOCAL = {"import", "derive", "convert", "cp", "push", "pull"}
-OUTPUT = "--format --epoch --symbol-path --params-path --keep-amp-cast --deduplicate"
+OUTPUT = "--subtree --format --epoch --symbol-path --params-path --keep-amp-cast --deduplicate"
 COMMANDS = {
     "inspect TARGET": "--filter --all --stats --dot",
-    "import SOURCE NAME": "--select --tag --expect",
+    "import SOURCE NAME": "--select --exclude --subtree --metadata --tag --expect",
     "derive BASE [NAME]": "--tensors --delete --metadata --file --graph --tag --expect",
     "export REF OUT": OUTPUT,
-    "convert IN OUT": f"{OUTPUT} --select --quantize",
+    "convert IN OUT": f"{OUTPUT} --select --exclude --quantize",
     "cp REF... OTHER_STORE": "",
     "push REMOTE REF...": "--all --base --no-base --raw --expect",
     "pull REMOTE REF...": "--all --as --verify --follow --interval",
@@ -91,7 +91,7 @@ JSON_KEYS = {
             "saved_by_ties saved_by_views saved_by_equal_chunks saved_by_zeros",
             under("version", VERSION),
             under("graph", "nodes inputs outputs operators casts custom_operators"),
-            under("tensors", f"{TENSOR} shared_fraction"),
+            under("tensors", f"{TENSOR} shared_fraction ggml_type parameters"),
             under("tensors.stats", "min max mean nans infinities histogram"),
         ]
     ),

@@ -1,8 +1,12 @@
+import argparse
+import re
 import shutil
+import struct
 
 import gguf
 import numpy as np
 import pytest
+from gguf.scripts import gguf_convert_endian
 
 import mstore
 
@@ -108,10 +112,55 @@ def test_edited_metadata_keeps_its_type_and_new_metadata_gets_one(store, tmp_pat
     assert {key: fields[key].contents() for key in edits} == edits | {"eps": float(np.float32(1e-5))}
 
 
+def test_big_endian_files_give_the_same_model(tmp_path, monkeypatch):
+    random = np.random.default_rng(0)
+    tensors = {name: (random.random((2, 3)).astype(name), None) for name in ("float16", "float32")}
+    for kind in Type.BF16, *gguf_convert_endian.byteswap_tensors:
+        tensors[kind.name] = (random.integers(0, 256, (3, 2 * gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
+
+    def fill(writer):
+        writer.add_array("nested", [[1, 2], ["a"], [0.5]])
+        writer.add_uint64("big", 2**63)
+        writer.add_int16("small", -2)
+
+    big = shutil.copy(little := write(tmp_path / "little.gguf", tensors, fill), tmp_path / "big.gguf")
+    monkeypatch.setattr("builtins.input", lambda _: "YES")
+    gguf_convert_endian.convert_byteorder(gguf.GGUFReader(big, "r+"), argparse.Namespace(order="big", dry_run=False))
+    assert gguf.GGUFReader(big).endianess == gguf.GGUFEndian.BIG
+    assert mstore.open_file(big, mode="copy").id == mstore.open_file(little).id
+    mstore.convert(big, tmp_path / "out.gguf")
+    assert (tmp_path / "out.gguf").read_bytes() == little.read_bytes()
+
+
+def test_a_type_that_cannot_be_read_hides_no_other_tensor(store, tmp_path):
+    tensors = {"odd": (np.arange(64, dtype=np.int8), None), "w": (np.ones(8, np.float32), None)}
+    data = write(path := tmp_path / "m.gguf", tensors).read_bytes()
+    record = b"odd" + struct.pack("<IQ", 1, 64)
+    path.write_bytes(data.replace(record + struct.pack("<I", Type.I8), record + struct.pack("<I", 140)))
+    with pytest.warns(mstore.LossWarning, match="ggml type 140.*kept as bytes: 'odd'"):
+        store.export_model(store.import_model(path, "m"), tmp_path / "out.gguf")
+    assert (tmp_path / "out.gguf").read_bytes() == path.read_bytes()
+
+    write(path, tensors | {"odd": (np.ones(22, np.uint8), Type.Q5_0)}, endianess=gguf.GGUFEndian.BIG)
+    with pytest.warns(mstore.LossWarning, match="big-endian Q5_0"):
+        assert store.load(store.import_model(path, "m"))["w"].tolist() == [1] * 8
+    with pytest.raises(mstore.UnsupportedError, match="'odd' is big-endian"):
+        store.export_model("m", tmp_path / "out.gguf")
+
+
+def test_inspect_counts_values_and_names_types(cli, tmp_path):
+    tensors = {"q": (gguf.quantize(np.ones((100, 64), np.float32), Type.Q4_0), Type.Q4_0)}
+    path = write(tmp_path / "m.gguf", tensors | {"w": (np.ones(1600, np.float32), None)})
+    cli("import", path, "m")
+    for target in path, "m":
+        report = cli("inspect", target, "--json")
+        assert report["parameters"] == sum(tensor.n_elements for tensor in gguf.GGUFReader(path).tensors)
+        assert [(t["ggml_type"], t["parameters"]) for t in report["tensors"]] == [("Q4_0", 6400), (None, 1600)]
+        assert re.search(r"Q4_0 80%, float32 20%.*q/blocks +Q4_0 +\[100, ?64\]", cli("inspect", target).stdout, re.S)
+
+
 def test_what_cannot_be_read_or_written_is_named(tmp_path):
     tensors = {"w": (np.ones(8, np.float32), None)}
-    with pytest.raises(mstore.UnsupportedError, match="big-endian"):
-        mstore.open_file(write(tmp_path / "big.gguf", tensors, endianess=gguf.GGUFEndian.BIG))
     path = write(tmp_path / "short.gguf", tensors)
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(mstore.FormatError, match=r"'w'.*cut short"):

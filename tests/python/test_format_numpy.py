@@ -1,9 +1,11 @@
+import ast
 import io
 import zipfile
 
 import ml_dtypes
 import numpy as np
 import pytest
+import scipy.sparse
 
 import mstore
 
@@ -100,14 +102,86 @@ def test_a_flipped_bit_in_a_deflated_member_is_found(tmp_path):
         mstore.load_file(tmp_path / "a.npz")
 
 
-@pytest.mark.parametrize(
-    ("array", "cause"),
-    [(np.zeros(2, "i4,f4"), "record"), (np.array([{}]), "pickled object"), (np.array(["a"]), "string")],
-)
-def test_arrays_that_are_not_numbers_are_named(tmp_path, array, cause):
-    np.savez(tmp_path / "a.npz", good=np.ones(2), odd=array)
-    with pytest.raises(mstore.UnsupportedError, match=f"'odd.npy'.*{cause}"):
+RECORD = np.dtype([("it's a", ">i4", (2,)), ('"é"', [("名", "U3"), ("when", "M8[ns]")]), ("b\\", "S2")], align=True)
+STRINGS = {
+    "labels": np.array([["cat", "größe"], ["", "a\0b😀"]], "U9"),
+    "one": np.array("text"),
+    "bytes": np.array([b"a", b"\xff\0b"]),
+}
+OPAQUE = {
+    "record": np.frombuffer(bytes(range(2 * RECORD.itemsize)), RECORD),
+    "latin": np.ones((2, 3), [("é", "f2")], order="F"),
+    "days": np.arange(3).astype("M8[D]"),
+    "wide": np.ones(2, np.longdouble),
+    "void": np.zeros(2, "V2"),
+    "no strings": np.zeros((0, 3), "U2"),
+    "surrogate": np.array(["\ud800"]),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format")
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_arrays_that_are_not_numbers_are_kept(store, tmp_path, save):
+    arrays = {"w": np.ones(2)} | STRINGS | OPAQUE
+    save(tmp_path / "in.npz", **arrays)
+    for mode in "private", "copy":
+        loaded = mstore.load_file(tmp_path / "in.npz", mode=mode)
+        assert {name: loaded[name] for name in STRINGS} == {name: array.tolist() for name, array in STRINGS.items()}
+        for name, array in OPAQUE.items():
+            assert np.lib.format.descr_to_dtype(ast.literal_eval(loaded[name].attrs["descr"])) == array.dtype
+    store.export_model(store.import_model(tmp_path / "in.npz", "m"), tmp_path / "out.npz")
+    with np.load(tmp_path / "in.npz") as expected, np.load(tmp_path / "out.npz") as exported:
+        assert list(exported) == list(arrays)
+        for name in arrays:
+            np.testing.assert_array_equal(exported[name], expected[name], strict=True)
+
+
+@pytest.mark.parametrize("array", [STRINGS["labels"].astype(">U9"), OPAQUE["days"]])
+def test_such_an_array_alone(tmp_path, array):
+    np.save(tmp_path / "a.npy", array)
+    mstore.convert(tmp_path / "a.npy", tmp_path / "b.npy")
+    assert_same(np.load(tmp_path / "b.npy"), array)
+    (tmp_path / "a.npy").write_bytes((tmp_path / "a.npy").read_bytes()[:-1])
+    with pytest.raises(mstore.FormatError, match="cut short"):
+        mstore.open_file(tmp_path / "a.npy")
+
+
+def test_edited_strings_are_written_whole(store, tmp_path):
+    np.savez(tmp_path / "in.npz", labels=np.array(["a"]))
+    store.save("m", {"labels": ["longer", "b"]}, metadata=mstore.open_file(tmp_path / "in.npz").metadata)
+    store.export_model("m", tmp_path / "out.npz")
+    with np.load(tmp_path / "out.npz") as exported:
+        assert exported["labels"].tolist() == ["longer", "b"]
+
+
+def test_pickled_objects_are_named_and_hide_nothing(store, tmp_path):
+    np.savez(tmp_path / "a.npz", good=np.ones(2), odd=np.array([{}]), mixed=np.zeros(1, "i4,O"))
+    with pytest.warns(mstore.LossWarning, match="'odd', 'mixed'.*pickled objects"):
+        assert list(mstore.open_file(tmp_path / "a.npz")) == ["good"]
+    np.savez(tmp_path / "a.npz", odd=np.array([{}]))
+    with pytest.raises(mstore.UnsupportedError, match=r"'odd\.npy'.*pickled objects"):
         mstore.open_file(tmp_path / "a.npz")
+    for descr in "'|O8'", "'|V0,O'", "[('a','|O8')]", "'|V8','descr':'|O'":
+        attrs = {"descr": descr, "fortran_order": False, "shape": [1]}
+        store.save("m", {"a": mstore.Composite("numpy.array", {"bytes": np.ones(8, np.uint8)}, attrs)})
+        with pytest.warns(mstore.LossWarning, match="composites"):
+            store.export_model("m", tmp_path / "out.npz")
+        with np.load(tmp_path / "out.npz") as exported:
+            assert list(exported) == ["a/bytes"]
+
+
+def test_bfloat16_as_numpy_saves_it(tmp_path):
+    np.savez(tmp_path / "a.npz", w=(array := np.array([1.5, -2], ml_dtypes.bfloat16)))
+    assert_same(mstore.load_file(tmp_path / "a.npz")["w"], array)
+
+
+@pytest.mark.parametrize("kind", ["csr_matrix", "csr_array", "csc_matrix", "coo_array", "bsr_matrix", "dia_matrix"])
+def test_scipys_matrices_come_back(store, tmp_path, kind):
+    matrix = getattr(scipy.sparse, kind)(np.eye(2, 5))
+    scipy.sparse.save_npz(tmp_path / "in.npz", matrix)
+    store.export_model(store.import_model(tmp_path / "in.npz", "m"), tmp_path / "out.npz")
+    exported = scipy.sparse.load_npz(tmp_path / "out.npz")
+    assert (type(exported), exported.toarray().tolist()) == (type(matrix), np.eye(2, 5).tolist())
 
 
 def test_files_cut_short_are_refused(tmp_path):
@@ -157,8 +231,8 @@ def test_mxnets_sparse_arrays(tmp_path, kind):
     assert list(tree) == ["w", "dense/data"]
     assert (tree["w"].kind, tree["w"].attrs) == (f"mxnet.{kind}", {"shape": [2, 3]})
     assert {k: a.tolist() for k, a in tree["w"].parts.items()} == {k: a.tolist() for k, a in parts.items()}
-    with pytest.raises(mstore.UnsupportedError, match="'csc'"):
-        mstore.open_file(write_zip(tmp_path / "m.params", members | {"w/format.npy": npy_bytes(np.array(b"csc"))}))
+    mstore.convert(tmp_path / "m.params", tmp_path / "out.npz")
+    assert mstore.open_file(tmp_path / "out.npz").id == mstore.open_file(tmp_path / "m.params").id
 
 
 def test_what_numpy_cannot_hold_is_refused(tmp_path):

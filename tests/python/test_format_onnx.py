@@ -3,6 +3,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 from onnx import TensorProto, helper, numpy_helper
 
 import mstore
@@ -151,6 +152,25 @@ def test_a_hub_cache_of_links_is_followed(tmp_path):
     for name in ("m.onnx", "m.data"):
         (tmp_path / "snapshot" / name).symlink_to(tmp_path / "blobs" / name)
     assert mstore.open_file(tmp_path / "snapshot" / "m.onnx").locate("w")[1:] == (0, 4800)
+
+
+@pytest.mark.parametrize("shared", ["m.onnx", "m.data", "m.onnx m.data"])
+def test_links_into_the_blobs_that_repositories_share(tmp_path, shared):
+    blobs, snapshot = (tmp_path / "hub" / "models--a--b" / name for name in ("blobs", "snapshots/0"))
+    blobs.mkdir(parents=True)
+    snapshot.mkdir(parents=True)
+    onnx.save(affine(), blobs / "m.onnx", save_as_external_data=True, location="m.data")
+    for name, digest in ("m.onnx", "a" * 64), ("m.data", "b" * 64):
+        (snapshot / name).symlink_to(f"../../blobs/{name}")
+        where = {"blob_path": str(blobs / name), "cache_dir": tmp_path / "hub"}
+        if name in shared:
+            assert publish_blob_to_shared_store(xet_hash=digest, expected_size=(blobs / name).stat().st_size, **where)
+    assert "w" in mstore.open_file(snapshot) and "w" in mstore.open_file(snapshot / "m.onnx")
+    (tmp_path / "hub" / "token").write_bytes((blobs / "m.data").read_bytes())
+    (blobs / "m.data").unlink()
+    (blobs / "m.data").symlink_to("../../token")
+    with pytest.raises(mstore.FormatError, match="within the model's"):
+        mstore.open_file(snapshot)
 
 
 def test_tensors_with_no_graph_become_initializers(tmp_path):

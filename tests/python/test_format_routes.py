@@ -144,11 +144,7 @@ def test_every_public_file_imports_as_it_opens(fixtures, store):
     paths = [path for path in fixtures.glob("*/*") if not path.name.endswith((".tsv", ".expected.json", ".onnx.data"))]
     assert paths
     for path in paths:
-        if path.name == "structured.npy":
-            with pytest.raises(mstore.UnsupportedError, match="record"):
-                mstore.open_file(path)
-        else:
-            assert store.import_model(path, "m").id == mstore.open_file(path, verify=True).id
+        assert store.import_model(path, "m").id == mstore.open_file(path, verify=True).id
     assert store.verify().ok
 
 

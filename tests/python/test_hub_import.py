@@ -101,6 +101,11 @@ LAYOUTS = {
         "onnx/model_fp16.onnx onnx/model_fp16.onnx_data onnx/model_fp16.onnx_data_1",
         None,
     ),
+    "a head and stale shards": (
+        CONFIG | {"model.safetensors": weights(), "a_head.safetensors": weights("v")},
+        "model-00001-of-00002.safetensors model.safetensors.index.fp16.json model.fp16-00001-of-00002.safetensors",
+        None,
+    ),
     "no sure weights": (CONFIG | {"voices.npz": npz()}, "flax_model.msgpack", None),
     "selected": (
         CONFIG | {"model.fp16.safetensors": weights()},
@@ -121,6 +126,24 @@ def test_one_set_of_weights_comes_with_its_companions(hub, store, tmp_path, layo
         (tmp_path / "snapshot" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "snapshot" / name).write_bytes(data)
     assert_equals_local_import(store, tmp_path / "snapshot", repository.commit)
+
+
+def test_exclude_and_subtree_spare_the_download(hub, store):
+    files = {f"{part}/{name}": data for part in ("unet", "vae") for name, data in CONFIG.items()}
+    publish(hub, files | {f"{part}/model.safetensors": weights(part) for part in ("unet", "vae")})
+    for options, names in ({"exclude": "unet"}, ["vae/vae"]), ({"subtree": "vae"}, ["vae"]):
+        hub.sent.clear()
+        version = store.import_model("hf://org/m", "m", metadata={"note": 1}, **options)
+        assert (list(store.open(version)), fetched(hub)) == (names, {"vae/config.json", "vae/model.safetensors"})
+        assert (version.metadata["note"], version.metadata["mstore.hub_repository"]) == (1, "org/m")
+    with pytest.raises(mstore.NotFoundError, match="'hf://org/m' matches 'onnx'"):
+        store.import_model("hf://org/m", "m", exclude="onnx")
+
+
+def test_a_tie_that_select_breaks_stays_broken(hub, store):
+    publish(hub, {"a.safetensors": weights("a"), "b.safetensors": weights("b")})
+    model = store.open(store.import_model("hf://org/m", "m", select=["b.safetensors", "*"]))
+    assert (list(model), list(model.files)) == (["b"], ["a.safetensors"])
 
 
 @pytest.mark.parametrize(

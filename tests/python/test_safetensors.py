@@ -71,7 +71,6 @@ def test_a_float_at_an_odd_offset_is_aligned(store, tmp_path):
     ("header", "size", "cause"),
     [
         ({"a": entry("F32", [2], 0, 8)}, 7, r"has \d+ bytes and should have \d+"),
-        ({"a": entry("F32", [2], 0, 8)}, 9, r"has \d+ bytes and should have \d+"),
         ({"a": entry("F32", [3], 0, 8)}, 8, "takes 12"),
         ({"a": entry("F32", [2], 0, 8), "b": entry("F32", [2], 4, 12)}, 12, "overlap"),
         ({"a": entry("F32", [1], 4, 8)}, 8, "gap"),
@@ -81,7 +80,7 @@ def test_a_float_at_an_odd_offset_is_aligned(store, tmp_path):
         (b'{"a": 1, "a": 2}', 0, "twice"),
         (b'{"a": ' + b"[" * 100000, 0, "nested"),
     ],
-    ids=range(10),
+    ids=range(9),
 )
 def test_a_bad_file_is_refused_with_its_cause(store, tmp_path, header, size, cause):
     with pytest.raises(mstore.Error, match=rf"bad\.safetensors.*{cause}"):
@@ -121,6 +120,16 @@ def test_an_export_that_cannot_be_done_leaves_nothing(store, tmp_path, destinati
     with pytest.raises(mstore.UnsupportedError):
         store.export_model("m", tmp_path / destination)
     assert os.listdir(tmp_path) == ["store"]
+
+
+def test_trailing_bytes_and_unknown_dtypes_hide_no_tensor(tmp_path):
+    path = raw_file(tmp_path / "m", {"a": entry("U8", [1], 0, 1)}, b"\7a tag")
+    with pytest.warns(mstore.LossWarning, match="5 bytes after its last tensor.*'a tag'"):
+        assert mstore.load_file(path)["a"].tolist() == [7]
+    path = raw_file(tmp_path / "m", {"a": entry("U8", [1], 0, 1), "b": entry("I4", [4], 1, 3)}, b"\7\1\2")
+    with pytest.warns(mstore.LossWarning, match="unknown dtype 'I4'; kept as bytes: 'b'"):
+        odd = mstore.load_file(path)["b"]
+    assert (odd.parts["bytes"].tolist(), odd.attrs) == ([1, 2], {"type": "I4", "shape": [4]})
 
 
 @pytest.fixture
@@ -172,7 +181,8 @@ def test_other_weights_are_reported_and_a_tie_is_an_error(store, snapshot):
     safetensors.torch.save_file({"d": torch.rand(2)}, snapshot / "vae" / "rival.safetensors")
     with pytest.raises(mstore.FormatError, match=r"diffusion\.safetensors.*rival\.safetensors"):
         store.import_model(snapshot, "m")
-    assert list(store.open(store.import_model(snapshot, "m", select="vae/rival*"))) == ["vae/d"]
+    with pytest.warns(mstore.LossWarning, match="configuration files.*'vae/config.json'"):
+        assert list(store.open(store.import_model(snapshot, "m", select="vae/rival*"))) == ["vae/d"]
 
 
 @pytest.mark.parametrize(

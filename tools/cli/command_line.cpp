@@ -183,7 +183,18 @@ class Grammar {
         ->type_name("REF");
   }
 
+  void add_file_choice(CLI::App& to) {
+    repeatable(to, "--select", arguments.select, "GLOB", "Only these files of a folder");
+    repeatable(to, "--exclude", arguments.exclude, "GLOB", "Not these files or subfolders");
+  }
+
+  void add_subtree(CLI::App& to) {
+    to.add_option("--subtree", arguments.subtree, "Only this part, such as state_dict, under its own names")
+        ->type_name("NAME");
+  }
+
   void add_format(CLI::App& to) {
+    add_subtree(to);
     to.add_option("--format", arguments.format, "By default, what the name of OUT suggests")
         ->type_name("FORMAT");
     const auto for_mxnet = [&](CLI::Option* option) {
@@ -241,7 +252,9 @@ class Grammar {
                 "Add a file, a folder or a hub model to the store", "import downloads/gpt2 gpt2 --tag base",
                 {{"SOURCE", "A file, a shard index, a folder or hf://ORG/MODEL[@REVISION]"},
                  {"NAME", "The name to commit it under"}});
-    repeatable(import, "--select", arguments.select, "GLOB", "Only these files of a folder");
+    add_file_choice(import);
+    add_subtree(import);
+    repeatable(import, "--metadata", arguments.metadata, "KEY=TEXT", "Set a metadata string");
     add_commit_options(import);
 
     CLI::App& derive =
@@ -269,7 +282,7 @@ class Grammar {
     add_format(convert);
     convert.add_flag("--quantize", arguments.quantize,
                      "Store matrices as per-row int8, and report size and error");
-    repeatable(convert, "--select", arguments.select, "GLOB", "Only these files of a folder");
+    add_file_choice(convert);
   }
 
   /// The remote, then the refs.

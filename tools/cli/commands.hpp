@@ -29,6 +29,8 @@ struct Arguments {
   std::optional<std::string> name;
 
   std::vector<std::string> select;
+  std::vector<std::string> exclude;
+  std::string subtree;
   std::vector<std::string> tags;
   std::vector<std::string> filters;
   std::string format;

@@ -9,8 +9,10 @@
 #include "base/text.hpp"
 #include "commands.hpp"
 #include "folding.hpp"
+#include "formats/gguf/blocks.hpp"
 #include "formats/io/json.hpp"
 #include "model/record_list.hpp"
+#include "model/source.hpp"
 #include "store/upkeep/usage.hpp"
 #include "targets.hpp"
 #include "tensor/layout.hpp"
@@ -66,6 +68,7 @@ class Inspection {
       : arguments_(arguments),
         model_(open_inspected(arguments)),
         all_(model_.infos()),
+        quantized_(gguf::quantized_tensors(ModelAccess::source(model_)->description())),
         sizes_(model_.sizes()),
         records_(list_records(model_)) {
     if (model_.version() && !arguments.remote)
@@ -74,7 +77,7 @@ class Inspection {
     const GlobSet filters(globs_of(arguments.filters));
     for (const TensorInfo& tensor : all_) {
       if (filters.empty() || filters.matches(tensor.name)) shown_.push_back(&tensor);
-      if (!tensor.tied_to) add_saturating(parameters_, element_count(tensor.shape));
+      if (!tensor.tied_to) add_saturating(parameters_, element_count(shape_of(tensor)));
     }
     // This fetches them together, where `stats` would wait for each in turn.
     if (arguments.remote && arguments.stats && !shown_.empty()) model_.tree(globs_of(arguments.filters));
@@ -96,6 +99,9 @@ class Inspection {
     List tensors;
     for (const TensorInfo* tensor : shown_) {
       Dict& fields = tensors.items.emplace_back(plain(*tensor)).as<Dict>();
+      const bool is_blocks = quantized_.contains(tensor->name);
+      fields.append("ggml_type", is_blocks ? Value(type_of(*tensor)) : Value());
+      fields.append("parameters", element_count(shape_of(*tensor)));
       fields.append("shared_fraction", shared_part(*tensor));
       if (arguments_.stats) fields.append("stats", plain(model_.stats(tensor->name)));
     }
@@ -119,18 +125,29 @@ class Inspection {
     return sharing_.storages.empty() ? 0 : sharing_.storages[tensor.storage];
   }
 
+  /// These two give what a tensor of blocks stands for.
+  std::string type_of(const TensorInfo& tensor) const {
+    const auto found = quantized_.find(tensor.name);
+    return found != quantized_.end() ? found->second.type : std::string(info(tensor.dtype).name);
+  }
+  const Dims& shape_of(const TensorInfo& tensor) const {
+    const auto found = quantized_.find(tensor.name);
+    return found != quantized_.end() ? found->second.shape : tensor.shape;
+  }
+
   std::string dtypes_text() const {
-    std::map<DType, double> counts;
+    std::map<std::pair<DType, std::string>, double> counts;
     for (const TensorInfo& tensor : all_) {
-      if (!tensor.tied_to) counts[tensor.dtype] += static_cast<double>(element_count(tensor.shape));
+      if (!tensor.tied_to)
+        counts[{tensor.dtype, type_of(tensor)}] += static_cast<double>(element_count(shape_of(tensor)));
     }
-    std::vector<std::pair<DType, double>> ranked(counts.begin(), counts.end());
-    std::ranges::stable_sort(ranked, std::greater(), &std::pair<DType, double>::second);
+    std::vector<std::pair<std::string, double>> ranked;
+    for (const auto& [type, count] : counts) ranked.emplace_back(type.second, count);
+    std::ranges::stable_sort(ranked, std::greater(), &decltype(ranked)::value_type::second);
     std::vector<std::string> parts;
-    for (const auto& [dtype, count] : ranked) {
+    for (const auto& [type, count] : ranked) {
       const bool mixed = ranked.size() > 1 && parameters_ > 0;
-      parts.push_back(
-          cat(info(dtype).name, mixed ? " " + percent(count / static_cast<double>(parameters_)) : ""));
+      parts.push_back(cat(type, mixed ? " " + percent(count / static_cast<double>(parameters_)) : ""));
     }
     return join(parts, ", ");
   }
@@ -230,7 +247,7 @@ class Inspection {
     std::vector<Foldable> items;
     for (const TensorInfo* tensor : shown_) {
       notes.push_back(marks(*tensor, groups));
-      items.push_back({tensor->name, cat(info(tensor->dtype).name, shape_text(tensor->shape), notes.back(),
+      items.push_back({tensor->name, cat(type_of(*tensor), shape_text(shape_of(*tensor)), notes.back(),
                                          arguments_.all ? cat(" ", items.size()) : "")});
     }
     const std::vector<Fold> folds = fold(items);
@@ -240,8 +257,8 @@ class Inspection {
     for (const Fold& row : std::span(folds).first(rows)) {
       const TensorInfo& tensor = *shown_[row.members[0]];
       table.add({row.name,
-                 std::string(info(tensor.dtype).name),
-                 shape_text(tensor.shape),
+                 type_of(tensor),
+                 shape_text(shape_of(tensor)),
                  cat(row.members.size() > 1 ? cat(row.members.size(), " x ") : "", size_text(tensor.nbytes)),
                  {notes[row.members[0]], Style::cyan}});
     }
@@ -275,6 +292,7 @@ class Inspection {
   const Arguments& arguments_;
   Model model_;
   std::vector<TensorInfo> all_;
+  std::map<std::string, gguf::Quantized> quantized_;
   std::vector<const TensorInfo*> shown_;
   Sizes sizes_;
   std::vector<RecordUse> records_;

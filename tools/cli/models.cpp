@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "api/part.hpp"
 #include "api/quantize.hpp"
 #include "api/sources.hpp"
 #include "commands.hpp"
@@ -10,7 +11,6 @@
 #include "mstore/files.hpp"
 #include "reporting.hpp"
 #include "targets.hpp"
-#include "tree/edit.hpp"
 
 namespace mstore::cli {
 namespace {
@@ -23,6 +23,19 @@ std::pair<std::string, std::string> split_assignment(const std::string& text, co
   const std::size_t split = text.find('=');
   if (split == std::string::npos) throw ArgumentError(cat(quote(text), " has no '='; write ", form));
   return {text.substr(0, split), text.substr(split + 1)};
+}
+
+Dict given_metadata(const Arguments& arguments) {
+  Dict metadata;
+  for (const std::string& assignment : arguments.metadata) {
+    auto [key, value] = split_assignment(assignment, "--metadata KEY=TEXT");
+    metadata.set(std::move(key), std::move(value));
+  }
+  return metadata;
+}
+
+ImportOptions import_options(const Arguments& arguments) {
+  return {arguments.exclude, arguments.subtree, given_metadata(arguments)};
 }
 
 int report_commit(const Arguments& arguments, const Version& version) {
@@ -76,7 +89,7 @@ int report_quantized(const Arguments& arguments, const QuantizeReport& report) {
 int run_import(const Arguments& arguments) {
   return report_commit(arguments,
                        arguments.store().import_model(arguments.first, arguments.second, arguments.select,
-                                                      commit_options(arguments)));
+                                                      commit_options(arguments), import_options(arguments)));
 }
 
 int run_derive(const Arguments& arguments) {
@@ -85,12 +98,7 @@ int run_derive(const Arguments& arguments) {
     const Model source = open_target(arguments, *arguments.tensors);
     for (const std::string& name : source.names()) changes.tensors.append(name, source.get(name));
   }
-  Dict metadata;
-  for (const std::string& assignment : arguments.metadata) {
-    const auto [key, value] = split_assignment(assignment, "--metadata KEY=TEXT");
-    metadata.append(key, value);
-  }
-  set_members(changes.attachments.metadata, metadata);
+  changes.attachments.metadata = given_metadata(arguments);
   for (const std::string& assignment : arguments.files) {
     const auto [name, path] = split_assignment(assignment, "--file NAME=PATH");
     changes.attachments.files[name] = Bytes(InputFile(os::File::open(os::absolute(path))).bytes().copy());
@@ -102,15 +110,16 @@ int run_derive(const Arguments& arguments) {
 
 int run_export(const Arguments& arguments) {
   const std::vector<std::filesystem::path> written = in_place(arguments, [&](const auto& place) {
-    if (arguments.mxnet_options) return write_out(arguments, place.open(arguments.first));
+    if (arguments.mxnet_options)
+      return write_out(arguments, part_of(place.open(arguments.first), arguments.subtree));
     // A remote's own export need not hold the model in memory.
-    return place.export_model(arguments.first, destination(arguments), arguments.format);
+    return place.export_model(arguments.first, destination(arguments), arguments.format, arguments.subtree);
   });
   return report_paths(arguments, written);
 }
 
 int run_convert(const Arguments& arguments) {
-  const Model model = open_to_copy(arguments.first, arguments.select);
+  const Model model = open_to_copy(arguments.first, arguments.select, import_options(arguments));
   if (!arguments.quantize) return report_paths(arguments, write_out(arguments, model));
   auto [quantized, report] = quantize_model(model, arguments.first);
   report.paths = write_out(arguments, quantized);

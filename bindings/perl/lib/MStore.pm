@@ -34,7 +34,7 @@ sub save_file ( $tree, $path, @pairs ) {
 }
 
 sub load_file ( $path, @pairs ) {
-    return MStore::Native::load_file( path_text($path), opening( \@pairs, 'select' ) )->unpack( {} );
+    return MStore::Native::load_file( path_text($path), opening( \@pairs, qw(select subtree) ) )->unpack( {} );
 }
 
 sub open_file ( $path, @pairs ) {
@@ -42,13 +42,13 @@ sub open_file ( $path, @pairs ) {
 }
 
 sub convert ( $source, $destination, @pairs ) {
-    my $given = options( \@pairs, qw(format select) );
+    my $given = options( \@pairs, qw(format select exclude subtree) );
     my @paths = map { "$_" } MStore::Native::convert( path_text($source), path_text($destination), $given )->@*;
     return @paths;
 }
 
 sub convert_quantized ( $source, $destination, @pairs ) {
-    my $given  = options( \@pairs, qw(format select) );
+    my $given  = options( \@pairs, qw(format select exclude subtree) );
     my $report = MStore::Native::convert_quantized( path_text($source), path_text($destination), $given );
     $report->{paths} = [ map { "$_" } $report->{paths}->@* ];
     return $report;
@@ -164,6 +164,9 @@ globs on flat names, and prunes the tree. C<verify> hashes what is selected firs
 C<copy> to read tensors into memory instead of mapping them. C<readonly> is refused, since PDL would crash on
 a write.
 
+C<subtree> gives only what has that flat name, such as C<state_dict>, and C<select> then goes by the names within
+it. If nothing has that name, it gives the keys that go on from it with C</> or C<.>, less that prefix.
+
 =head2 open_file
 
     my $model = MStore::open_file( $path, verify => 0, mode => 'private' );
@@ -175,7 +178,7 @@ As L</load_file>, but gives an L<MStore::Model>.
     my @paths = MStore::convert( $source, $destination, format => 'safetensors', select => '*.json' );
 
 Writes a model in another format, and returns every path written. Without C<format>, the destination's name
-decides. C<select> picks files of a folder.
+decides. C<select>, C<exclude> and C<subtree> are as for L<MStore::Store/import_model>.
 
 =head2 convert_quantized
 

@@ -41,11 +41,13 @@ def load_file(
     select: Strings | None = None,
     verify: bool = False,
     device: Any = None,
+    subtree: str | None = None,
     types: Types = (),
 ) -> Any:
     """The tree in a file, a shard index or a folder of any supported format. See `Store.load`."""
     loader = Loader(framework, device, types)
-    return native.load_file(path, {"mode": mode, "select": listed(select), "verify": bool(verify)}).unpack(loader)
+    options = {"mode": mode, "select": listed(select), "verify": bool(verify), "subtree": subtree}
+    return native.load_file(path, options).unpack(loader)
 
 
 def open_file(path: PathLike, *, framework: Framework = None, mode: Mode = "private", verify: bool = False) -> Model:
@@ -54,14 +56,28 @@ def open_file(path: PathLike, *, framework: Framework = None, mode: Mode = "priv
 
 
 def convert(
-    source: PathLike, destination: PathLike, *, format: str | None = None, select: Strings | None = None
+    source: PathLike,
+    destination: PathLike,
+    *,
+    format: str | None = None,
+    select: Strings | None = None,
+    exclude: Strings | None = None,
+    subtree: str | None = None,
 ) -> list[str]:
-    """Writes a model in another format, and returns every path written. `select` picks files of a folder."""
-    return decoded(native.convert(source, destination, {"format": format, "select": listed(select)}))
+    """Writes a model in another format, and returns every path written. See `Store.import_model`."""
+    options = {"format": format, "select": listed(select), "exclude": listed(exclude), "subtree": subtree}
+    return decoded(native.convert(source, destination, options))
 
 
 def convert_quantized(
-    source: PathLike, destination: PathLike, *, format: str | None = None, select: Strings | None = None
+    source: PathLike,
+    destination: PathLike,
+    *,
+    format: str | None = None,
+    select: Strings | None = None,
+    exclude: Strings | None = None,
+    subtree: str | None = None,
 ) -> QuantizeReport:
     """As `convert`, with every matrix of 16-bit or wider floats as per-row int8. See `quantize`."""
-    return quantize_report(native.convert_quantized(source, destination, {"format": format, "select": listed(select)}))
+    options = {"format": format, "select": listed(select), "exclude": listed(exclude), "subtree": subtree}
+    return quantize_report(native.convert_quantized(source, destination, options))

@@ -118,10 +118,10 @@ class Model(Mapping[str, Any]):
         # The model's own loader would keep every part alive.
         return self._handle.rows(name, operator.index(begin), operator.index(end)).unpack(Loader(self._framework))
 
-    def tree(self, select: Strings | None = None) -> Any:
-        """The tree as it was saved, or the part of it whose flat names match the globs."""
+    def tree(self, select: Strings | None = None, *, subtree: str | None = None) -> Any:
+        """The tree as it was saved, or the part of it whose flat names match the globs. See `Store.load`."""
         handle, loader = self._open_state()
-        return handle.tree(listed(select)).unpack(loader)
+        return handle.tree(listed(select), subtree).unpack(loader)
 
     def info(self, name: str) -> TensorInfo:
         return tensor_info(self._handle.info(name))

@@ -51,6 +51,7 @@ class Place:
         select: Strings | None = None,
         verify: bool = False,
         device: Any = None,
+        subtree: str | None = None,
         types: Types = (),
     ) -> Any:
         """The saved tree, with tensors that view a store's or a cache's files. A remote fetches them into memory.
@@ -58,11 +59,14 @@ class Place:
         `select` prunes it by globs on flat names. `verify` hashes what is selected first. `device` moves
         each torch storage once, keeping ties.
 
+        `subtree` gives only what has that flat name, such as "state_dict", and `select` then goes by the names within
+        it. If nothing has that name, it gives the keys that go on from it with "/" or ".", less that prefix.
+
         A dataclass, an Enum or a pickle's object loads as a `Record`, unless its class is in `types`. For a class
         that has moved or was renamed, pass a dict: `{"__main__.Config": Config}`.
         """
         loader = Loader(framework, device, types)
-        options = {"mode": mode, "select": listed(select), "verify": bool(verify)}
+        options = {"mode": mode, "select": listed(select), "verify": bool(verify), "subtree": subtree}
         return self._handle.load(ref_text(ref), options).unpack(loader)
 
     def open(self, ref: Ref, *, framework: Framework = None, mode: Mode = "private", verify: bool = False) -> Model:
@@ -83,9 +87,14 @@ class History(Place):
         """For a version that may be asked for its metadata after it has gone."""
         return self._version(fields)
 
-    def export_model(self, ref: Ref, destination: PathLike, *, format: str | None = None) -> list[str]:
-        """Returns every path written. What the format cannot hold is an error or a `LossWarning`."""
-        return decoded(self._handle.export_model(ref_text(ref), destination, {"format": format}))
+    def export_model(
+        self, ref: Ref, destination: PathLike, *, format: str | None = None, subtree: str | None = None
+    ) -> list[str]:
+        """Returns every path written. What the format cannot hold is an error or a `LossWarning`.
+
+        `subtree` writes only that part, as for `load`, under its own names.
+        """
+        return decoded(self._handle.export_model(ref_text(ref), destination, {"format": format, "subtree": subtree}))
 
     def names(self) -> list[str]:
         return list(self._handle.names())

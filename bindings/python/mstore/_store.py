@@ -159,10 +159,24 @@ class Store(History):
         return self._kept(self._handle.derive(ref_text(base), tensors, metadata, options))
 
     def import_model(
-        self, source: PathLike, name: str, *, select: Strings | None = None, tags: Strings = (), expect: Expect = None
+        self,
+        source: PathLike,
+        name: str,
+        *,
+        select: Strings | None = None,
+        tags: Strings = (),
+        expect: Expect = None,
+        exclude: Strings | None = None,
+        subtree: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
     ) -> Version:
-        """Commits a file, a shard index, a folder or hf://ORG/MODEL[@REVISION]. `select` picks their files."""
-        options = _commit_options(tags, expect) | {"select": listed(select)}
+        """Commits a file, a shard index, a folder or hf://ORG/MODEL[@REVISION].
+
+        `select` picks their files, and `exclude` leaves files or subfolders out. `subtree` takes only that part, as for
+        `load`; a subfolder's keeps that folder's files. `metadata` is set on top of the source's own.
+        """
+        taking = {"select": listed(select), "exclude": listed(exclude), "subtree": subtree, "metadata": metadata}
+        options = _commit_options(tags, expect) | taking
         return self._kept(self._handle.import_model(source, name, options))
 
     def gc(self, *, dry_run: bool = False, wait: Duration = 30.0) -> GcReport:

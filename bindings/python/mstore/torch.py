@@ -2,15 +2,17 @@
 
 from mstore._publishing import publish as _publish
 from mstore._torch.attach import AttachReport, MismatchError, attach, state
-from mstore._torch.files import load_file, load_model, safe_open, save_file, save_model
+from mstore._torch.files import load, load_file, load_model, safe_open, save, save_file, save_model
 
 __all__ = [
     "AttachReport",
     "MismatchError",
     "attach",
+    "load",
     "load_file",
     "load_model",
     "safe_open",
+    "save",
     "save_file",
     "save_model",
     "state",

@@ -5,9 +5,11 @@
 // A model as a folder of weights and other files, such as a Hugging Face snapshot.
 namespace mstore {
 
-/// Takes one weight set from each folder and attaches the files that are not weights.
-/// `select` picks files by their relative paths.
-Contents read_folder(const std::string& root, const Globs& select, Inputs& inputs);
+/// Takes one weight set from each folder and attaches the files that are not copies of it.
+/// `select` and `options.exclude` pick files by their relative paths. If `options.subtree` is a subfolder
+/// with weights, only that is read, under its usual names.
+Contents read_folder(const std::string& root, const Globs& select, const ImportOptions& options,
+                     Inputs& inputs);
 
 enum class FolderWeights : std::uint8_t {
   /// ONNX and GGUF stay so, and the rest become safetensors.

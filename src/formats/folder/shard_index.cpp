@@ -7,6 +7,7 @@
 
 #include "base/report.hpp"
 #include "base/text.hpp"
+#include "formats/folder/weight_files.hpp"
 #include "formats/io/json.hpp"
 #include "formats/registry.hpp"
 #include "tree/names.hpp"
@@ -14,26 +15,44 @@
 namespace mstore {
 namespace {
 
-/// Joins the shards' tensors in the order of their index.
+/// Joins the shards' tensors in the order of their index. Where the two disagree it does as transformers
+/// does, which loads whatever the shards hold, in the order of their names.
 class ShardJoiner {
  public:
   ShardJoiner(const InputFile& index, Inputs& inputs) : index_(index), inputs_(inputs) {}
 
   Contents run() {
     const ShardIndex parsed(index_.bytes().read(), index_.path());
-    for (const auto& [tensor, shard_name] : parsed.weight_map()) {
-      if (!shards_.contains(shard_name)) shards_[shard_name] = load(shard_name);
-      auto found = shards_[shard_name].extract(tensor);
-      if (!found)
-        index_.fail(cat("it puts ", quote(tensor), " in ", quote(shard_name),
-                        ", which does not hold it; mend the index"));
-      whole_.tree.as<Dict>().append(tensor, std::move(found.mapped()));
+    std::map<std::string, Dict> shards;
+    for (const auto& [tensor, shard] : parsed.weight_map()) {
+      if (!shards.contains(shard)) shards[shard] = load(shard);
     }
-    for (const auto& [shard_name, left] : shards_) {
-      if (left.empty()) continue;
-      index_.fail(cat("its shard ", quote(shard_name), " also holds ", quote(left.begin()->first),
-                      ", which the weight_map does not put there; mend the index"));
+    for (auto& [shard, tensors] : shards) hold(shard, tensors);
+
+    Dict& tree = whole_.tree.as<Dict>();
+    for (const auto& [tensor, shard] : parsed.weight_map()) {
+      if (const auto found = held_.extract(tensor)) {
+        if (*found.mapped().shard != shard) misplaced_.push_back(tensor);
+        tree.append(tensor, std::move(*found.mapped().value));
+      } else if (WeightsName::of(shard).parts > shards.size()) {
+        index_.fail(cat("it puts ", quote(tensor), " in ", quote(shard),
+                        ", which does not hold it, and it does not name all the shards; mend the index"));
+      } else {
+        absent_.push_back(tensor);
+      }
     }
+    for (const auto& [shard, tensors] : shards) {
+      for (const Member& member : tensors.members) {
+        const auto found = held_.extract(key_text(member.key));
+        if (!found) continue;
+        misplaced_.push_back(found.key());
+        tree.append(found.key(), std::move(*found.mapped().value));
+      }
+    }
+    if (tree.members.empty()) index_.fail("its shards hold no tensors; download them again");
+    warn_of("lists tensors that no shard holds", absent_);
+    warn_of("omits or misplaces tensors, which are read from where they are", misplaced_);
+    warn_of("has shards that repeat tensors, of which the last shard's are read", repeated_);
     if (!disputed_.empty()) {
       report_warning(cat("the shards disagree on the metadata ",
                          quote_some({disputed_.begin(), disputed_.end()}), "; the first is kept"));
@@ -42,9 +61,26 @@ class ShardJoiner {
   }
 
  private:
-  using Shard = std::unordered_map<std::string, Value>;
+  struct Held {
+    const std::string* shard;
+    Value* value;
+  };
 
-  Shard load(const std::string& name) {
+  void hold(const std::string& shard, Dict& tensors) {
+    for (Member& member : tensors.members) {
+      const auto [place, fresh] = held_.try_emplace(key_text(member.key));
+      if (!fresh && place->second.shard == &shard)
+        index_.fail(cat("its shard ", quote(shard), " has two tensors named ", quote(place->first)));
+      if (!fresh) repeated_.push_back(place->first);
+      place->second = {&shard, &member.value};
+    }
+  }
+
+  void warn_of(std::string_view fault, const std::vector<std::string>& tensors) const {
+    if (!tensors.empty()) report_warning(cat(quote(index_.path()), " ", fault, ": ", quote_some(tensors)));
+  }
+
+  Dict load(const std::string& name) {
     std::optional<os::File> file = os::File::open_if_present(cat(os::parent_of(index_.path()), "/", name));
     if (!file) index_.fail(cat("its shard ", quote(name), " is missing; download it into the same folder"));
     const InputFile& input = inputs_.add(std::move(*file));
@@ -54,12 +90,7 @@ class ShardJoiner {
     whole_.format = part.format;
     whole_.checksummed &= part.checksummed;
     merge(std::move(part.attachments.metadata));
-    Shard shard;
-    for (Member& member : part.tree.as<Dict>().members) {
-      if (!shard.emplace(key_text(member.key), std::move(member.value)).second)
-        input.fail(cat("it has two tensors named ", quote(key_text(member.key))));
-    }
-    return shard;
+    return std::move(part.tree.as<Dict>());
   }
 
   void merge(Dict metadata) {
@@ -77,7 +108,11 @@ class ShardJoiner {
   const InputFile& index_;
   Inputs& inputs_;
   Contents whole_{"", Dict(), {}, true};
-  std::map<std::string, Shard> shards_;
+  /// The tensors that are not in the tree yet.
+  std::unordered_map<std::string, Held> held_;
+  std::vector<std::string> absent_;
+  std::vector<std::string> misplaced_;
+  std::vector<std::string> repeated_;
   /// Of the keys in the merged metadata.
   std::unordered_map<std::string, std::size_t> places_;
   std::set<std::string> disputed_;

@@ -30,7 +30,7 @@ class ShardIndex {
   WeightMap weight_map_;
 };
 
-/// The shards must hold exactly the tensors that the index gives them.
+/// Gives what the shards hold, and warns where the index says otherwise.
 Contents read_sharded(const InputFile& index, Inputs& inputs);
 
 }  // namespace mstore

@@ -105,14 +105,22 @@ class FolderWriter {
     }
     const std::vector<NamedTensor> tensors = flatten_for("safetensors", tree);
     const std::string index_name = cat(prefix, file, FolderLayout::index_suffix);
-    if (files_.erase(index_name) > 0 && !tensors.empty())
-      return write_shards(prefix, index_name, tensors, metadata);
-    safetensors::write_tensors(claim(prefix + (is_gguf ? safetensors_name(file) : file)), tensors, metadata);
+    Dict marked = metadata;
+    if (needs_format_mark(prefix, tensors) && marked.find("format") == nullptr) marked.append("format", "pt");
+    if (files_.erase(index_name) > 0 && !tensors.empty()) return write_shards(prefix, file, tensors, marked);
+    safetensors::write_tensors(claim(prefix + (is_gguf ? safetensors_name(file) : file)), tensors, marked);
+  }
+
+  /// transformers 4 and accelerate ask a safetensors file which framework's layout it has.
+  bool needs_format_mark(const std::string& prefix, const std::vector<NamedTensor>& tensors) const {
+    return (files_.contains(prefix + "config.json") || files_.contains(prefix + "adapter_config.json")) &&
+           std::ranges::any_of(tensors, [](const NamedTensor& named) { return named.tensor.traits().torch; });
   }
 
   /// A tensor that the index does not know joins the last shard.
-  void write_shards(const std::string& prefix, const std::string& index_name,
+  void write_shards(const std::string& prefix, const std::string& file,
                     const std::vector<NamedTensor>& tensors, const Dict& metadata) {
+    const std::string index_name = cat(prefix, file, FolderLayout::index_suffix);
     const Bytes original = model_.file(index_name);
     const ShardIndex index(original.view(), index_name);
     const std::unordered_map<std::string, std::string> shard_of(index.weight_map().begin(),
@@ -129,7 +137,7 @@ class FolderWriter {
     }
     const Dict strings = metadata_as_text("safetensors", metadata);
     for (const auto& [shard, part] : shards) safetensors::write_tensors(claim(prefix + shard), part, strings);
-    write_file(index_name, index.with_shards(weight_map, total_size));
+    write_file(prefix + index_name_for(file), index.with_shards(weight_map, total_size));
   }
 
   const Model& model_;

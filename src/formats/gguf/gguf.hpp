@@ -7,6 +7,8 @@ namespace mstore::gguf {
 
 inline constexpr std::string_view magic = "GGUF";
 inline constexpr std::string_view quantized_kind = "gguf.quantized";
+/// Of a tensor whose type mstore does not know, or cannot bring into little-endian order.
+inline constexpr std::string_view opaque_kind = "gguf.opaque";
 
 bool recognise(Stretch bytes);
 /// Any part of a split model gives the whole.

@@ -43,7 +43,7 @@ class ValueReader {
       return is_utf8(text) ? Value(std::move(text)) : Value(Bytes(std::move(text)));
     }
     Scalar scalar{dtype_named(value_types[code]).value_or(DType::uint8)};
-    std::ranges::copy(bytes_of(cursor_.take(info(scalar.dtype).size())), scalar.bytes.begin());
+    cursor_.take_number(std::span(scalar.bytes).first(info(scalar.dtype).size()));
     return plain_number(scalar);
   }
 

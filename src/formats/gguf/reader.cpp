@@ -1,8 +1,11 @@
 #include <algorithm>
+#include <set>
 
+#include "formats/gguf/blocks.hpp"
 #include "formats/gguf/gguf.hpp"
 #include "formats/gguf/metadata.hpp"
 #include "formats/gguf/tensor_types.hpp"
+#include "formats/io/opaque.hpp"
 #include "mstore/limits.hpp"
 #include "tensor/layout.hpp"
 #include "tree/names.hpp"
@@ -14,6 +17,8 @@ struct TensorRecord {
   std::string name;
   /// Slowest first, which is the reverse of the file's order.
   Dims shape;
+  std::uint32_t code = 0;
+  /// Null if it is unknown.
   const TensorType* type = nullptr;
   std::uint64_t offset = 0;
 };
@@ -24,17 +29,16 @@ TensorRecord read_tensor_record(ByteCursor& cursor) {
   if (rank > limits::rank) throw Malformed("the tensor ", quote(record.name), " has ", rank, " dimensions");
   for (std::uint32_t i = 0; i < rank; ++i) record.shape.push_back(cursor.number<std::int64_t>());
   std::ranges::reverse(record.shape);
-  const auto code = cursor.number<std::uint32_t>();
-  record.type = std::ranges::find(tensor_types, code, &TensorType::code);
-  if (record.type == tensor_types.end()) {
-    throw Unholdable("the tensor ", quote(record.name), " has the ggml type ", code,
-                     ", which mstore does not know; quantise the model to another type");
-  }
+  record.code = cursor.number<std::uint32_t>();
+  const auto* type = std::ranges::find(tensor_types, record.code, &TensorType::code);
+  if (type != tensor_types.end()) record.type = type;
   record.offset = cursor.number<std::uint64_t>();
   return record;
 }
 
-Value tensor_at(const InputFile& input, std::uint64_t offset, const TensorRecord& record) {
+/// Empty if the order of its bytes cannot be changed.
+std::optional<Value> tensor_at(const InputFile& input, std::uint64_t offset, const TensorRecord& record,
+                               bool big_endian) {
   const TensorType& type = *record.type;
   const DType dtype = type.dtype.value_or(DType::uint8);
   Dims shape = record.shape;
@@ -49,17 +53,31 @@ Value tensor_at(const InputFile& input, std::uint64_t offset, const TensorRecord
                     shape_text(record.shape));
   // Writers do not pad a file for an empty tensor at its end.
   const Stretch bytes = input.slice(*nbytes == 0 ? 0 : offset, *nbytes, "the tensor " + quote(record.name));
-  TensorView tensor(input.buffer(bytes), 0, dtype, shape);
-  if (type.dtype) return tensor;
+  const TensorView stored(input.buffer(bytes), 0, dtype, shape);
+  if (type.dtype)
+    return Value(big_endian && *nbytes > 0 ? converted_input(stored, {.swap_bytes = true}) : stored);
+  std::optional<TensorView> tensor = big_endian ? swapped_blocks(stored, type) : stored;
+  if (!tensor) return {};
   return Composite{
       std::string(quantized_kind),
-      {{"blocks", std::move(tensor)}},
+      {{"blocks", std::move(*tensor)}},
       {{"type", std::string(type.name)}, {"shape", List{{record.shape.begin(), record.shape.end()}}}}};
+}
+
+std::string why_opaque(const TensorRecord& record) {
+  if (record.type == nullptr)
+    return cat("the tensor ", quote(record.name), " has the ggml type ", record.code,
+               ", which mstore does not know");
+  return cat("the tensor ", quote(record.name), " is big-endian ", record.type->name,
+             ", which has no agreed layout");
 }
 
 struct Part {
   TypedMetadata metadata;
   Dict tensors;
+  /// Those kept as bytes, and why the first was.
+  std::vector<std::string> opaque;
+  std::string cause;
 
   std::int64_t number(const char* key, std::int64_t otherwise) const {
     const Value* value = metadata.values.find(key);
@@ -72,9 +90,9 @@ struct Part {
 Part read_part(const InputFile& input) {
   ByteCursor cursor(input.bytes(), "its header");
   if (cursor.take(magic.size()) != magic) throw Malformed("it lacks GGUF's magic");
+  const bool big_endian = cursor.rest().starts_with(std::string_view("\0\0", 2));
+  if (big_endian) cursor.set_big_endian();
   const auto version = cursor.number<std::uint32_t>();
-  if (version != 0 && version % 65536 == 0)
-    throw Unholdable("it is big-endian GGUF; convert it with the gguf package's gguf-convert-endian");
   if (version != 2 && version != 3)
     throw Unholdable("it has GGUF version ", version, ", and mstore reads 2 and 3");
   const auto count = cursor.number<std::uint64_t>();
@@ -85,12 +103,31 @@ Part read_part(const InputFile& input) {
 
   std::vector<TensorRecord> records;
   while (records.size() < count) records.push_back(read_tensor_record(cursor));
-  for (const TensorRecord& record : records) {
+  const auto place_of = [&](const TensorRecord& record) {
     if (record.offset % *alignment != 0)
       throw Malformed("the tensor ", quote(record.name), " is not aligned");
     std::uint64_t offset = round_up(cursor.position(), *alignment);
     add_saturating(offset, record.offset);
-    part.tensors.append(record.name, tensor_at(input, offset, record));
+    return offset;
+  };
+  std::set<std::uint64_t> starts;
+  for (const TensorRecord& record : records) starts.insert(place_of(record));
+  for (const TensorRecord& record : records) {
+    const std::uint64_t offset = place_of(record);
+    std::optional<Value> tensor =
+        record.type != nullptr ? tensor_at(input, offset, record, big_endian) : std::nullopt;
+    if (!tensor) {
+      // Its size is not known, but it ends by the next one's start.
+      const auto next = starts.upper_bound(offset);
+      const std::uint64_t end = next != starts.end() ? *next : std::max(offset, input.bytes().size());
+      tensor = opaque_tensor(
+          opaque_kind, input.buffer(input.slice(offset, end - offset, "the tensor " + quote(record.name))),
+          record.code, record.shape);
+      if (big_endian) tensor->as<Composite>().attrs.append("big_endian", true);
+      if (part.opaque.empty()) part.cause = why_opaque(record);
+      part.opaque.push_back(record.name);
+    }
+    part.tensors.append(record.name, std::move(*tensor));
   }
   return part;
 }
@@ -120,6 +157,8 @@ Part join_parts(const InputFile& given, const Part& given_part, Inputs& inputs) 
     if (part.number("split.no", 0) != i || part.number("split.count", 1) != count)
       given.fail(cat(quote(path), " is not part ", i + 1, " of ", count, "; download it again"));
     if (i == 0) whole.metadata = std::move(part.metadata);
+    if (whole.opaque.empty()) whole.cause = part.cause;
+    std::ranges::move(part.opaque, std::back_inserter(whole.opaque));
     std::ranges::move(part.tensors.members, std::back_inserter(whole.tensors.members));
   }
   const auto found = std::ssize(whole.tensors.members);
@@ -137,6 +176,7 @@ bool recognise(Stretch bytes) {
 Contents read(const InputFile& input, Inputs& inputs) {
   Part model = read_part(input);
   if (model.number("split.count", 1) > 1) model = join_parts(input, model, inputs);
+  report_opaque(input.path(), model.cause, model.opaque, model.tensors.members.size());
   auto& [values, types] = model.metadata;
   for (Dict* dict : {&values, &types})
     std::erase_if(dict->members, [](const Member& member) { return is_split_key(key_text(member.key)); });

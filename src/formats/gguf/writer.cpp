@@ -4,6 +4,7 @@
 
 #include "base/report.hpp"
 #include "formats/folder/layout.hpp"
+#include "formats/gguf/blocks.hpp"
 #include "formats/gguf/gguf.hpp"
 #include "formats/gguf/metadata.hpp"
 #include "formats/gguf/tensor_types.hpp"
@@ -67,26 +68,43 @@ class FileWriter {
     for (Member& member : tree.as<Dict>().members) {
       const std::string name = prefix + key_text(member.key);
       const auto* composite = member.value.get_if<Composite>();
+      if (composite != nullptr && composite->kind == opaque_kind) {
+        member.value = unwrap_opaque(name, member.value);
+        continue;
+      }
       if (composite == nullptr || composite->kind != quantized_kind) {
         unwrap_blocks(member.value, name + "/");
         continue;
       }
-      const Value* type_name = composite->attrs.find("type");
-      const auto* type = std::ranges::find_if(tensor_types, [&](const TensorType& known) {
-        return !known.dtype && type_name != nullptr && *type_name == Value(std::string(known.name));
-      });
+      const TensorType* type = block_type_of(*composite);
       const Value* part = composite->parts.find("blocks");
       const TensorView* blocks = part != nullptr ? part->get_if<TensorView>() : nullptr;
-      if (type == tensor_types.end() || blocks == nullptr || blocks->dtype() != DType::uint8 ||
-          blocks->rank() == 0 || blocks->shape().back() % type->block_bytes != 0)
+      if (type == nullptr || blocks == nullptr || blocks->dtype() != DType::uint8 || blocks->rank() == 0 ||
+          blocks->shape().back() % type->block_bytes != 0)
         refuse(cat(quote(name), " needs a known type, and uint8 blocks whose rows are whole blocks of it"));
       block_types_[name] = type;
       member.value = TensorView(*blocks);
     }
   }
 
-  void append_record(std::string& header, const NamedTensor& named) const {
+  TensorView unwrap_opaque(const std::string& name, const Value& value) {
+    const Value attrs = value.as<Composite>().attrs;
+    if (attrs.as<Dict>().find("big_endian") != nullptr)
+      refuse(cat(quote(name), " is big-endian, in a type with no agreed layout; export to .mstore instead"));
+    try {
+      auto& [code, shape] = opaque_[name];
+      code = static_cast<std::uint32_t>(attrs["type"].as<std::int64_t>());
+      for (const Value& length : attrs["shape"].as<List>().items) shape.push_back(length.as<std::int64_t>());
+      return Value(value.as<Composite>().parts)["bytes"].as<TensorView>();
+    } catch (const Error&) {
+      refuse(cat(quote(name), " needs its bytes, the number of its type, and its shape"));
+    }
+  }
+
+  /// ggml's code, and the shape in values.
+  std::pair<std::uint32_t, Dims> type_and_shape(const NamedTensor& named) const {
     const auto& [name, tensor] = named;
+    if (const auto found = opaque_.find(name); found != opaque_.end()) return found->second;
     Dims shape = tensor.shape();
     const auto* type = std::ranges::find(tensor_types, std::optional(tensor.dtype()), &TensorType::dtype);
     if (const auto found = block_types_.find(name); found != block_types_.end()) {
@@ -96,10 +114,15 @@ class FileWriter {
       refuse(cat("GGUF cannot hold the ", info(tensor.dtype()).name, " tensor ", quote(name),
                  "; export to .mstore instead"));
     }
-    append_string(header, name);
+    return {type->code, std::move(shape)};
+  }
+
+  void append_record(std::string& header, const NamedTensor& named) const {
+    const auto [code, shape] = type_and_shape(named);
+    append_string(header, named.name);
     append_number(header, static_cast<std::uint32_t>(shape.size()));
     for (const std::int64_t length : std::views::reverse(shape)) append_number(header, length);
-    append_number(header, type->code);
+    append_number(header, code);
   }
 
   void append_metadata(std::string& header, const Dict& metadata) const {
@@ -137,6 +160,7 @@ class FileWriter {
 
   const std::string& path_;
   std::unordered_map<std::string, const TensorType*> block_types_;
+  std::unordered_map<std::string, std::pair<std::uint32_t, Dims>> opaque_;
 };
 
 }  // namespace

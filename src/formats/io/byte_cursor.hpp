@@ -1,6 +1,9 @@
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
+#include <cstring>
 #include <string_view>
 
 #include "base/arithmetic.hpp"
@@ -10,7 +13,7 @@
 
 namespace mstore {
 
-/// Reads little-endian fields in order, and throws `Malformed` at the end of the bytes.
+/// Reads fields in order, little-endian at first, and throws `Malformed` at the end of the bytes.
 class ByteCursor {
  public:
   /// `what` is the part being read, as in "its header".
@@ -33,8 +36,16 @@ class ByteCursor {
   std::string_view take(std::uint64_t length) { return pass(length).read(); }
   template <typename T>
   T number() {
-    return load_unaligned<T>(take(sizeof(T)).data());
+    std::array<char, sizeof(T)> bytes{};
+    take_number(std::as_writable_bytes(std::span(bytes)));
+    return load_unaligned<T>(bytes.data());
   }
+  /// Fills `out` with one number, little-endian.
+  void take_number(std::span<std::byte> out) {
+    std::memcpy(out.data(), take(out.size()).data(), out.size());
+    if (big_endian_) std::ranges::reverse(out);
+  }
+  void set_big_endian() { big_endian_ = true; }
   /// Bytes that follow their length.
   template <typename Length>
   std::string_view counted() {
@@ -45,6 +56,7 @@ class ByteCursor {
   Stretch bytes_;
   std::string_view what_;
   std::uint64_t position_ = 0;
+  bool big_endian_ = false;
 };
 
 template <typename T>

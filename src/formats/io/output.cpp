@@ -7,8 +7,10 @@
 #include "base/text.hpp"
 #include "formats/folder/layout.hpp"
 #include "formats/io/json.hpp"
+#include "formats/numpy/odd_arrays.hpp"
 #include "tree/names.hpp"
 #include "tree/records.hpp"
+#include "tree/subtree.hpp"
 
 namespace mstore {
 namespace {
@@ -100,8 +102,14 @@ std::vector<NamedTensor> flatten_for(std::string_view format, const Value& tree)
   find_losses(tree, "", true, losses);
   warn_dropped(format, "values that are not tensors", losses.values);
   warn_dropped(format, "the kind and attributes of the composites", losses.composites);
-  if (losses.nested)
-    report_warning(cat(format, " has no nesting, so tensors are written under their flat names"));
+  if (losses.nested) {
+    const std::string part = likeliest_state_dict(tree);
+    report_warning(
+        cat(format, " has no nesting, so tensors are written under their flat names",
+            part.empty() ? ""
+                         : cat(", as in ", quote(part + "/..."), "; for that part under its own names, give ",
+                               "--subtree ", printable(part), " or subtree=", quote(part))));
+  }
   return tensors;
 }
 
@@ -109,6 +117,7 @@ std::vector<std::string> exported_keys(const Dict& metadata) {
   std::vector<std::string> keys;
   for (const Member& member : metadata.members) keys.push_back(key_text(member.key));
   std::erase(keys, FolderLayout::metadata_key);
+  std::erase(keys, npy::string_types_key);
   return keys;
 }
 
@@ -117,7 +126,7 @@ Dict metadata_as_text(std::string_view format, const Dict& metadata) {
   std::vector<std::string> converted;
   for (const Member& member : metadata.members) {
     const std::string key = key_text(member.key);
-    if (key == FolderLayout::metadata_key) continue;
+    if (key == FolderLayout::metadata_key || key == npy::string_types_key) continue;
     const bool is_string = member.value.get_if<std::string>() != nullptr;
     strings.append(key, is_string ? member.value : Value(to_json(member.value)));
     if (!is_string) converted.push_back(key);

@@ -48,7 +48,7 @@ struct NamedTensor {
 /// The tensors of a tree under their flat names, for a format with no nesting. Warns of what that loses.
 std::vector<NamedTensor> flatten_for(std::string_view format, const Value& tree);
 
-/// The keys of the metadata, less the folder layout, which no file records.
+/// The keys of the metadata, less those that only steer an export.
 std::vector<std::string> exported_keys(const Dict& metadata);
 
 /// Those keys with their values, for a format that has only strings. Others become JSON, with a warning.

@@ -39,7 +39,40 @@ constexpr auto type_codes = std::to_array<TypeCode>({
     {"b2", DType::bfloat16},
 });
 
-/// Splits a Python literal, less its outer brackets, at the commas that no bracket or quote encloses.
+const TypeCode* type_code_of(std::string_view descr) {
+  // Only ml_dtypes' bfloat16 gives opaque bytes an order.
+  const bool is_bfloat16 = descr == bfloat16_record || descr == "<V2";
+  const std::string_view code = is_bfloat16 ? "b2" : descr.substr(descr.find_first_of("<>|=") == 0 ? 1 : 0);
+  const auto* found = std::ranges::find(type_codes, code, &TypeCode::code);
+  return found != type_codes.end() ? found : nullptr;
+}
+
+/// A Python literal in UTF-8, with no blanks between its tokens, and its strings in single quotes.
+std::string normalised(std::string_view literal, bool is_latin1) {
+  std::string text;
+  char quote_mark = 0;
+  for (std::size_t i = 0; i < literal.size(); ++i) {
+    const auto c = static_cast<unsigned char>(literal[i]);
+    if (quote_mark == 0 ? c == '\'' || c == '"' : c == quote_mark) {
+      quote_mark = quote_mark == 0 ? literal[i] : '\0';
+      text += '\'';
+    } else if (quote_mark != 0 && (c == '\'' || literal.substr(i).starts_with("\\'"))) {
+      // So that every quote that is left opens or closes a string.
+      i += c == '\\' ? 1 : 0;
+      text += "\\x27";
+    } else if (quote_mark != 0 && literal.substr(i).starts_with("\\\\")) {
+      text += literal.substr(i++, 2);
+    } else if (c >= 0x80 && is_latin1) {
+      append_utf8(text, c);
+    } else if (quote_mark != 0 || c > ' ') {
+      text += literal[i];
+    }
+  }
+  return text;
+}
+
+}  // namespace
+
 std::vector<std::string_view> items_within(std::string_view literal, std::string_view brackets) {
   if (literal.size() < 2 || literal.front() != brackets[0] || literal.back() != brackets[1])
     throw Malformed("an array's header has ", quote(literal), " in place of ", brackets);
@@ -71,13 +104,10 @@ Dims parse_shape(std::string_view tuple) {
   return shape;
 }
 
-}  // namespace
-
 void ArrayHeader::set_type(std::string_view descr) {
-  const bool has_order = descr.find_first_of("<>|=") == 0;
-  const std::string_view code = descr == bfloat16_record ? "b2" : descr.substr(has_order ? 1 : 0);
-  const auto* found = std::ranges::find(type_codes, code, &TypeCode::code);
-  if (found == type_codes.end()) {
+  const TypeCode* found = type_code_of(descr);
+  if (found == nullptr) {
+    const std::string_view code = descr.substr(descr.find_first_of("<>|=") == 0 ? 1 : 0);
     const std::string_view kind = descr.starts_with('[')          ? "record (structured)"
                                   : code.starts_with('O')         ? "pickled object"
                                   : code.find_first_of("SU") == 0 ? "string"
@@ -119,11 +149,11 @@ std::uint64_t data_offset(std::string_view preamble) {
   return cursor.position() + length;
 }
 
-ArrayHeader parse_header(std::string_view start) {
+HeaderFields parse_fields(std::string_view start) {
   const std::string_view whole = ByteCursor(start, "an array's header").take(data_offset(start));
-  std::string text(whole.substr(whole[magic.size()] == 1 ? 10 : preamble_size));
-  std::erase_if(text, [](unsigned char c) { return c <= ' '; });
-  std::ranges::replace(text, '"', '\'');
+  const char major = whole[magic.size()];
+  const std::string text = normalised(whole.substr(major == 1 ? 10 : preamble_size), major < 3);
+  if (!is_utf8(text)) throw Malformed("an array has the header ", quote(text));
 
   const std::vector<std::string_view> items = items_within(text, "{}");
   const auto value_of = [&](std::string_view key) {
@@ -133,30 +163,44 @@ ArrayHeader parse_header(std::string_view start) {
     if (found == items.end() || items.size() != 3) throw Malformed("an array has the header ", quote(text));
     return found->substr(label.size());
   };
-  ArrayHeader header;
-  const std::string_view descr = value_of("descr");
-  header.set_type(descr.starts_with('\'') ? descr.substr(1, descr.size() - 2) : descr);
   const std::string_view order = value_of("fortran_order");
   if (order != "True" && order != "False") throw Malformed("an array has the fortran_order ", quote(order));
-  header.fortran_order = order == "True";
-  header.shape = parse_shape(value_of("shape"));
+  return {std::string(value_of("descr")), order == "True", parse_shape(value_of("shape"))};
+}
+
+std::optional<ArrayHeader> numeric_header(const HeaderFields& fields) {
+  const std::string descr =
+      fields.descr.starts_with('\'') ? fields.descr.substr(1, fields.descr.size() - 2) : fields.descr;
+  if (type_code_of(descr) == nullptr) return {};
+  ArrayHeader header{.fortran_order = fields.fortran_order, .shape = fields.shape};
+  header.set_type(descr);
   return header;
+}
+
+std::string header_text(const HeaderFields& fields) {
+  std::string text = cat("{'descr': ", fields.descr,
+                         ", 'fortran_order': ", fields.fortran_order ? "True" : "False", ", 'shape': (");
+  for (const std::int64_t length : fields.shape) text += cat(length, ", ");
+  text += ")}";
+  // Version 3 is for long headers and those in UTF-8.
+  const bool is_plain =
+      text.size() < UINT16_MAX - 64 && std::ranges::none_of(text, [](unsigned char c) { return c >= 0x80; });
+  const std::size_t start = is_plain ? 10 : preamble_size;
+  text.resize(round_up(start + text.size() + 1, 64) - start, ' ');
+  text.back() = '\n';
+  std::string header = cat(magic, std::string_view(is_plain ? "\1\0" : "\3\0", 2));
+  append_number(header, static_cast<std::uint32_t>(text.size()));
+  header.resize(start);
+  return header + text;
 }
 
 std::optional<std::string> header_for(const TensorView& tensor) {
   const auto* found = std::ranges::find(type_codes, tensor.dtype(), &TypeCode::dtype);
   if (found == type_codes.end()) return {};
-  const std::string descr = tensor.dtype() == DType::bfloat16
-                                ? std::string(bfloat16_record)
-                                : cat(info(tensor.dtype()).size() == 1 ? "'|" : "'<", found->code, "'");
-  std::string text = cat("{'descr': ", descr, ", 'fortran_order': False, 'shape': (");
-  for (const std::int64_t length : tensor.shape()) text += cat(length, ", ");
-  text += ")}";
-  text.resize(round_up(10 + text.size() + 1, 64) - 10, ' ');
-  text.back() = '\n';
-  std::string header = cat(magic, std::string_view("\1\0", 2));
-  append_number(header, static_cast<std::uint16_t>(text.size()));
-  return header + text;
+  return header_text({tensor.dtype() == DType::bfloat16
+                          ? std::string(bfloat16_record)
+                          : cat(info(tensor.dtype()).size() == 1 ? "'|" : "'<", found->code, "'"),
+                      false, tensor.shape()});
 }
 
 }  // namespace mstore::npy

@@ -4,11 +4,50 @@
 #include "formats/io/byte_cursor.hpp"
 #include "formats/numpy/array_header.hpp"
 #include "formats/numpy/numpy.hpp"
+#include "formats/numpy/odd_arrays.hpp"
 #include "formats/zip/input.hpp"
 #include "tensor/layout.hpp"
 #include "tensor/numbers.hpp"
 
 namespace mstore::npy {
+namespace {
+
+/// Reads arrays that are not of numbers, and notes what an export needs in order to write them again.
+class OddArrayReader {
+ public:
+  /// `bytes` is a vector of all that follows the header.
+  Value read(const std::string& name, const HeaderFields& fields, const TensorView& bytes) {
+    const std::uint64_t size = odd_array_size(fields);
+    if (size != bytes.nbytes()) {
+      throw Malformed("an array has ", bytes.nbytes(), " bytes, and ", printable(fields.descr),
+                      shape_text(fields.shape), " takes ", size);
+    }
+    if (fits_lists(fields) &&
+        (listed_bytes_ += size + 64 * element_count(fields.shape)) <= most_listed_in_all) {
+      std::string elements(size, '\0');
+      bytes.read(0, std::as_writable_bytes(std::span(elements)));
+      if (std::optional<Value> strings = decode_strings(fields, elements)) {
+        types_.append(name, fields.descr);
+        return std::move(*strings);
+      }
+    }
+    return opaque_array(fields, bytes);
+  }
+
+  Attachments attachments() const {
+    return types_.members.empty() ? Attachments()
+                                  : Attachments{{{std::string(string_types_key), types_}}, {}};
+  }
+
+ private:
+  /// Deflated strings can be far larger than their file.
+  static constexpr std::uint64_t most_listed_in_all = 128 << 20;
+
+  Dict types_;
+  std::uint64_t listed_bytes_ = 0;
+};
+
+}  // namespace
 
 bool recognise(Stretch bytes) {
   return bytes.starts_with(magic);
@@ -16,12 +55,18 @@ bool recognise(Stretch bytes) {
 
 Contents read(const InputFile& input, Inputs& /*inputs*/) {
   const std::uint64_t start = data_offset(input.bytes().head(preamble_size));
-  const ArrayHeader header = parse_header(input.bytes().head(start));
+  const HeaderFields fields = parse_fields(input.bytes().head(start));
+  const std::optional<ArrayHeader> header = numeric_header(fields);
   const Stretch elements = input.bytes().substr(start);
-  const std::uint64_t size = checked_nbytes(header.dtype, header.shape).value_or(UINT64_MAX);
+  const std::uint64_t size =
+      header ? checked_nbytes(header->dtype, header->shape).value_or(UINT64_MAX) : odd_array_size(fields);
   if (size < elements.size() && recognise(elements.substr(size)))
     throw Unholdable("it holds several arrays, one after another; save them together with numpy.savez");
-  return {"npy", header.view(input.buffer(elements), 0), {}};
+  if (header) return {"npy", header->view(input.buffer(elements), 0), {}};
+  OddArrayReader odd;
+  const Dims length = {static_cast<std::int64_t>(elements.size())};
+  Value array = odd.read("", fields, TensorView(input.buffer(elements), 0, DType::uint8, length));
+  return {"npy", std::move(array), odd.attachments()};
 }
 
 }  // namespace mstore::npy
@@ -50,25 +95,11 @@ class DeflatedElements final : public ByteReader {
   bool swap_;
 };
 
-TensorView read_member(zip::Input& archive, const zip::Entry& entry) try {
-  const std::uint64_t start = npy::data_offset(archive.head(entry, npy::preamble_size));
-  const npy::ArrayHeader header = npy::parse_header(archive.head(entry, start));
-  header.check_size(entry.size - start);
-  if (!entry.deflated || header.fortran_order) return header.view(archive.buffer(entry), start);
-  return TensorView::deferred(header.dtype, header.shape,
-                              std::make_shared<DeflatedElements>(archive.reader(entry), start, header));
-} catch (const Malformed& cause) {
-  throw Malformed("in ", quote(entry.name), ", ", cause.what());
-} catch (const Unholdable& cause) {
-  throw Unholdable("in ", quote(entry.name), ", ", cause.what());
-}
-
 /// The members of one folder of the archive, by their names within it.
 using MemberFolder = std::map<std::string_view, const zip::Entry*>;
 
-bool is_sparse(const MemberFolder& folder) {
-  return folder.size() == (folder.contains("indptr.npy") ? 5U : 4U) && folder.contains("data.npy") &&
-         folder.contains("indices.npy") && folder.contains("shape.npy") && folder.contains("format.npy");
+std::string_view folder_of(const zip::Entry& entry) {
+  return entry.name.substr(0, entry.name.rfind('/') + 1);
 }
 
 List sparse_shape(const TensorView& tensor) {
@@ -83,28 +114,126 @@ List sparse_shape(const TensorView& tensor) {
   return shape;
 }
 
-Composite read_sparse(zip::Input& archive, const MemberFolder& folder) {
-  // MXNet writes a malformed header here, so only its length is used.
-  const zip::Entry& entry = *folder.at("format.npy");
-  const std::uint64_t start = npy::data_offset(archive.head(entry, npy::preamble_size));
-  const std::string bytes = archive.head(entry, start + 64);
-  std::string format(ByteCursor(Stretch(bytes), "a sparse array's format", start).rest().read());
-  std::erase(format, '\0');
-  const bool compressed = folder.contains("indptr.npy");
-  if (format != (compressed ? "csr" : "row_sparse")) {
-    throw Unholdable(quote(entry.name), " gives the sparse format ", quote(format),
-                     ", and mstore reads only csr and row_sparse; convert the array to one of them");
+class ArchiveReader {
+ public:
+  ArchiveReader(const InputFile& input, Inputs& inputs) : input_(input), archive_(input, inputs) {}
+
+  Contents run() {
+    std::map<std::string_view, MemberFolder> folders;
+    std::vector<std::string> others;
+    for (const zip::Entry& entry : archive_.entries()) {
+      if (entry.name.ends_with(member_suffix)) {
+        folders[folder_of(entry)][entry.name.substr(folder_of(entry).size())] = &entry;
+      } else {
+        others.emplace_back(entry.name);
+      }
+    }
+    if (!others.empty())
+      report_warning(cat("skipped in ", quote(input_.path()), ", not being arrays: ", quote_some(others)));
+    std::map<std::string_view, Composite> sparse;
+    for (const auto& [prefix, folder] : folders) {
+      if (std::optional<Composite> matrix = read_sparse(folder)) sparse[prefix] = std::move(*matrix);
+    }
+    if (folders.size() == 1 && sparse.size() == 1 && sparse.begin()->first.size() <= 1)
+      return contents_of(std::move(sparse.begin()->second));
+
+    Dict tree;
+    for (const zip::Entry& entry : archive_.entries()) {
+      if (!entry.name.ends_with(member_suffix)) continue;
+      const std::string_view prefix = folder_of(entry);
+      if (!sparse.contains(prefix)) {
+        add_member(tree, entry);
+      } else if (&entry == folders.at(prefix).at("data.npy")) {
+        tree.append(std::string(prefix.substr(0, prefix.size() - 1)), std::move(sparse[prefix]));
+      }
+    }
+    if (!unread_.empty() && tree.members.empty()) throw Unholdable(first_cause_);
+    if (!unread_.empty())
+      report_warning(cat("skipped in ", quote(input_.path()), ": ", quote_some(unread_), "; ", first_cause_));
+    return contents_of(std::move(tree));
   }
-  Composite sparse{"mxnet." + format};
-  for (const std::string part : {"data", "indices", "indptr"}) {
-    const auto found = folder.find(cat(part, member_suffix));
-    if (found != folder.end()) sparse.parts.append(part, read_member(archive, *found->second));
+
+ private:
+  Contents contents_of(Value tree) const {
+    return {"npz", std::move(tree), odd_.attachments(), archive_.checksummed()};
   }
-  // No tensor lies in it, so nothing else would check it.
-  archive.checked_buffer(*folder.at("shape.npy"));
-  sparse.attrs.append("shape", sparse_shape(read_member(archive, *folder.at("shape.npy"))));
-  return sparse;
-}
+
+  void add_member(Dict& tree, const zip::Entry& entry) {
+    const std::string name(entry.name.substr(0, entry.name.size() - member_suffix.size()));
+    try {
+      tree.append(name, read_member(name, entry));
+    } catch (const Unholdable& cause) {
+      if (unread_.empty()) first_cause_ = cause.what();
+      unread_.push_back(name);
+    }
+  }
+
+  std::pair<npy::HeaderFields, std::uint64_t> header_of(const zip::Entry& entry) const {
+    const std::uint64_t start = npy::data_offset(archive_.head(entry, npy::preamble_size));
+    return {npy::parse_fields(archive_.head(entry, start)), start};
+  }
+
+  TensorView deflated(const zip::Entry& entry, std::uint64_t start, const npy::ArrayHeader& header) const {
+    return TensorView::deferred(header.dtype, header.shape,
+                                std::make_shared<DeflatedElements>(archive_.reader(entry), start, header));
+  }
+
+  Value read_member(const std::string& name, const zip::Entry& entry) try {
+    const auto [fields, start] = header_of(entry);
+    if (const std::optional<npy::ArrayHeader> header = npy::numeric_header(fields)) {
+      header->check_size(entry.size - start);
+      return entry.deflated && !header->fortran_order ? deflated(entry, start, *header)
+                                                      : header->view(archive_.buffer(entry), start);
+    }
+    // Strings become values, so no later check of the tensors would reach their CRC.
+    if (npy::fits_lists(fields) && !entry.deflated) archive_.checked_buffer(entry);
+    const npy::ArrayHeader bytes{.dtype = DType::uint8,
+                                 .shape = {static_cast<std::int64_t>(entry.size - start)}};
+    bytes.check_size(entry.size - start);
+    return odd_.read(
+        name, fields,
+        entry.deflated ? deflated(entry, start, bytes) : bytes.view(archive_.buffer(entry), start));
+  } catch (const Malformed& cause) {
+    throw Malformed("in ", quote(entry.name), ", ", cause.what());
+  } catch (const Unholdable& cause) {
+    throw Unholdable("in ", quote(entry.name), ", ", cause.what());
+  }
+
+  /// Empty unless it is one of MXNet's two kinds. SciPy's other layouts stay the arrays that they are.
+  std::optional<Composite> read_sparse(const MemberFolder& folder) {
+    const bool compressed = folder.contains("indptr.npy");
+    if (folder.size() != (compressed ? 5U : 4U)) return {};
+    for (const char* name : {"data.npy", "indices.npy", "shape.npy", "format.npy"}) {
+      if (!folder.contains(name)) return {};
+    }
+    // MXNet writes a malformed header here, so only its length is used.
+    const zip::Entry& entry = *folder.at("format.npy");
+    const std::uint64_t start = npy::data_offset(archive_.head(entry, npy::preamble_size));
+    const std::string bytes = archive_.head(entry, start + 64);
+    std::string format(ByteCursor(Stretch(bytes), "a sparse array's format", start).rest().read());
+    std::erase(format, '\0');
+    if (format != (compressed ? "csr" : "row_sparse")) return {};
+    for (const auto& [name, member] : folder) {
+      if (member != &entry && !npy::numeric_header(header_of(*member).first)) return {};
+    }
+    Composite sparse{"mxnet." + format};
+    for (const std::string part : {"data", "indices", "indptr"}) {
+      const auto found = folder.find(cat(part, member_suffix));
+      if (found != folder.end()) sparse.parts.append(part, read_member(part, *found->second));
+    }
+    // No tensor lies in it, so nothing else would check it.
+    archive_.checked_buffer(*folder.at("shape.npy"));
+    sparse.attrs.append("shape",
+                        sparse_shape(read_member("shape", *folder.at("shape.npy")).as<TensorView>()));
+    return sparse;
+  }
+
+  const InputFile& input_;
+  zip::Input archive_;
+  npy::OddArrayReader odd_;
+  std::vector<std::string> unread_;
+  std::string first_cause_;
+};
 
 }  // namespace
 
@@ -113,39 +242,7 @@ bool recognise(Stretch bytes) {
 }
 
 Contents read(const InputFile& input, Inputs& inputs) {
-  zip::Input archive(input, inputs);
-  const auto folder_of = [](const zip::Entry& entry) {
-    return entry.name.substr(0, entry.name.rfind('/') + 1);
-  };
-  std::map<std::string_view, MemberFolder> folders;
-  std::vector<std::string> others;
-  for (const zip::Entry& entry : archive.entries()) {
-    if (entry.name.ends_with(member_suffix)) {
-      folders[folder_of(entry)][entry.name.substr(folder_of(entry).size())] = &entry;
-    } else {
-      others.emplace_back(entry.name);
-    }
-  }
-  if (!others.empty())
-    report_warning(cat("skipped in ", quote(input.path()), ", not being arrays: ", quote_some(others)));
-
-  const auto contents_of = [&](Value whole) {
-    return Contents{"npz", std::move(whole), {}, archive.checksummed()};
-  };
-  Dict tree;
-  for (const zip::Entry& entry : archive.entries()) {
-    if (!entry.name.ends_with(member_suffix)) continue;
-    const std::string_view prefix = folder_of(entry);
-    const MemberFolder& folder = folders.at(prefix);
-    if (!is_sparse(folder)) {
-      tree.append(std::string(entry.name.substr(0, entry.name.size() - member_suffix.size())),
-                  read_member(archive, entry));
-    } else if (&entry == folder.at("data.npy")) {
-      if (prefix.size() <= 1 && folders.size() == 1) return contents_of(read_sparse(archive, folder));
-      tree.append(std::string(prefix.substr(0, prefix.size() - 1)), read_sparse(archive, folder));
-    }
-  }
-  return contents_of(std::move(tree));
+  return ArchiveReader(input, inputs).run();
 }
 
 }  // namespace mstore::npz

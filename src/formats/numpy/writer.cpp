@@ -1,35 +1,109 @@
 #include <zlib.h>
 
+#include <map>
+
 #include "base/report.hpp"
 #include "formats/io/byte_cursor.hpp"
 #include "formats/io/output.hpp"
 #include "formats/numpy/array_header.hpp"
 #include "formats/numpy/numpy.hpp"
+#include "formats/numpy/odd_arrays.hpp"
 #include "formats/zip/archive.hpp"
+#include "tree/names.hpp"
 
 namespace mstore {
 namespace {
 
-/// Warns of all that NumPy's files have no place for.
-std::vector<NamedTensor> arrays_for(std::string_view format, const Model& model) {
-  std::vector<NamedTensor> arrays = flatten_for(format, model.tree());
-  std::vector<std::string> records;
-  warn_dropped(format, "metadata", exported_keys(model.metadata()));
-  warn_dropped(format, "attached files", model.file_names());
-  for (const NamedTensor& array : arrays) {
-    if (array.tensor.dtype() == DType::bfloat16) records.push_back(array.name);
+/// A model's tensors, and the other values that were arrays in NumPy's files.
+class ArrayList {
+ public:
+  /// Warns of all that NumPy's files have no place for.
+  ArrayList(std::string_view format, const Model& model) {
+    const Dict metadata = model.metadata();
+    const Value* types = metadata.find(std::string(npy::string_types_key));
+    if (types != nullptr && types->get_if<Dict>() != nullptr) {
+      for (const Member& member : types->as<Dict>().members) {
+        if (const auto* descr = member.value.get_if<std::string>())
+          string_types_[key_text(member.key)] = *descr;
+      }
+    }
+    arrays_ = flatten_for(format, as_arrays(model.tree()));
+    warn_dropped(format, "metadata", exported_keys(metadata));
+    warn_dropped(format, "attached files", model.file_names());
+    std::vector<std::string> records;
+    for (const NamedTensor& array : arrays_) {
+      if (array.tensor.dtype() == DType::bfloat16) records.push_back(array.name);
+    }
+    if (!records.empty())
+      report_warning(cat("NumPy has no bfloat16; written as records of one uint16: ", quote_some(records)));
   }
-  if (!records.empty())
-    report_warning(cat("NumPy has no bfloat16; written as records of one uint16: ", quote_some(records)));
-  return arrays;
-}
 
-std::string array_header(const NamedTensor& array, const std::string& path) {
-  if (std::optional<std::string> header = npy::header_for(array.tensor)) return std::move(*header);
-  throw UnsupportedError(cat("cannot write ", quote(path), ": NumPy cannot hold the ",
-                             info(array.tensor.dtype()).name, " tensor ", quote(array.name),
-                             "; export to .mstore or .safetensors instead"));
-}
+  const std::vector<NamedTensor>& arrays() const { return arrays_; }
+
+  std::string header_of(const NamedTensor& array, const std::string& path) const {
+    if (const auto found = headers_.find(array.name); found != headers_.end()) return found->second;
+    if (std::optional<std::string> header = npy::header_for(array.tensor)) return std::move(*header);
+    throw UnsupportedError(cat("cannot write ", quote(path), ": NumPy cannot hold the ",
+                               info(array.tensor.dtype()).name, " tensor ", quote(array.name),
+                               "; export to .mstore or .safetensors instead"));
+  }
+
+ private:
+  Value as_arrays(const Value& tree) {
+    Dict arrays;
+    if (const auto* dict = tree.get_if<Dict>()) {
+      arrays.state_metadata = dict->state_metadata;
+      for (const Member& member : dict->members) {
+        if (!add_sparse(arrays, key_text(member.key) + "/", member.value))
+          arrays.append(member.key, as_array(key_text(member.key), member.value));
+      }
+    } else if (!add_sparse(arrays, "", tree)) {
+      return as_array("", tree);
+    }
+    return arrays;
+  }
+
+  /// The bytes of an array that is not of numbers, and any other value as it is.
+  Value as_array(const std::string& name, const Value& value) {
+    std::optional<npy::EncodedArray> array;
+    if (const auto* composite = value.get_if<Composite>();
+        composite != nullptr && composite->kind == npy::opaque_kind) {
+      array = npy::encode_opaque(*composite);
+    } else if (const auto type = string_types_.find(name); type != string_types_.end()) {
+      array = npy::encode_strings(value, type->second);
+    }
+    if (!array) return value;
+    headers_[name] = npy::header_text(array->fields);
+    return array->bytes;
+  }
+
+  /// As SciPy and MXNet lay one out. False if it is not one.
+  bool add_sparse(Dict& arrays, const std::string& prefix, const Value& value) {
+    const auto* sparse = value.get_if<Composite>();
+    if (sparse == nullptr || (sparse->kind != "mxnet.csr" && sparse->kind != "mxnet.row_sparse"))
+      return false;
+    const Value* shape = sparse->attrs.find("shape");
+    const std::vector<Value>* lengths = shape != nullptr ? items_of(*shape) : nullptr;
+    if (lengths == nullptr) return false;
+    std::string packed;
+    for (const Value& length : *lengths) {
+      if (length.get_if<std::int64_t>() == nullptr) return false;
+      append_number(packed, length.as<std::int64_t>());
+    }
+    for (const Member& part : sparse->parts.members) arrays.append(prefix + key_text(part.key), part.value);
+    arrays.append(prefix + "shape",
+                  TensorView(buffer_holding(packed), 0, DType::int64, {std::ssize(*lengths)}));
+    string_types_[prefix + "format"] = "'|S1'";
+    arrays.append(prefix + "format",
+                  as_array(prefix + "format", Bytes(sparse->kind.substr(sparse->kind.find('.') + 1))));
+    return true;
+  }
+
+  std::map<std::string, std::string> string_types_;
+  /// Of the arrays that are not of numbers, by name.
+  std::map<std::string, std::string> headers_;
+  std::vector<NamedTensor> arrays_;
+};
 
 /// Writes a stored archive. Every record is zip64, so that size never changes the path taken.
 class ArrayArchive {
@@ -109,14 +183,17 @@ class ArrayArchive {
 }  // namespace
 
 std::vector<std::string> npy::write(const Model& model, const std::string& path) {
-  if (model.size() != 1) {
+  const auto refuse = [&](std::size_t count) {
     throw UnsupportedError(cat("cannot write ", quote(path),
-                               ": a .npy file holds one array, and the model has ", model.size(),
+                               ": a .npy file holds one array, and the model has ", count,
                                "; export to .npz instead"));
-  }
-  const NamedTensor array = arrays_for("a .npy file", model)[0];
+  };
+  if (model.size() > 1) refuse(model.size());
+  const ArrayList list("a .npy file", model);
+  if (list.arrays().size() != 1) refuse(list.arrays().size());
+  const NamedTensor& array = list.arrays()[0];
   if (!array.name.empty()) warn_dropped("a .npy file", "its array's name", {array.name});
-  const std::string header = array_header(array, path);
+  const std::string header = list.header_of(array, path);
   OutputFile out(path);
   out.write(header);
   out.expect(array.tensor.nbytes());
@@ -126,7 +203,8 @@ std::vector<std::string> npy::write(const Model& model, const std::string& path)
 }
 
 std::vector<std::string> npz::write(const Model& model, const std::string& path) {
-  const std::vector<NamedTensor> arrays = arrays_for("a .npz file", model);
+  const ArrayList list("a .npz file", model);
+  const std::vector<NamedTensor>& arrays = list.arrays();
   std::vector<std::string> headers;
   std::uint64_t total = 0;
   for (const NamedTensor& array : arrays) {
@@ -134,7 +212,7 @@ std::vector<std::string> npz::write(const Model& model, const std::string& path)
       throw UnsupportedError(cat("cannot write ", quote(path), ": a zip member cannot be named ",
                                  quote(array.name), "; export to .mstore instead"));
     }
-    headers.push_back(array_header(array, path));
+    headers.push_back(list.header_of(array, path));
     add_saturating(total, array.tensor.nbytes());
   }
   ArrayArchive archive(path);

@@ -40,14 +40,37 @@ class ExternalFiles {
     return value;
   }
 
-  /// In a Hugging Face cache the model and its data are both links, into one other folder.
+  /// The folder of a repository's blobs that the model's links lead through, if it is in a Hugging Face
+  /// cache.
+  std::filesystem::path hub_blobs() const {
+    constexpr int most_links = 8;
+    std::error_code failed;
+    std::filesystem::path place = model_.path();
+    for (int i = 0; i < most_links && !failed; ++i) {
+      const std::filesystem::path folder = std::filesystem::canonical(place.parent_path(), failed);
+      if (folder.filename() == "blobs" && folder.parent_path().filename().string().starts_with("models--"))
+        return folder;
+      place = folder / std::filesystem::read_symlink(place, failed);
+    }
+    return {};
+  }
+
+  /// In a Hugging Face cache the model and its data are both links: into their repository's blobs, and from
+  /// there perhaps into the blobs that all repositories share.
   bool stays_inside(const std::string& path) const {
     std::error_code failed;
-    const auto real = [&](const std::string& name) { return std::filesystem::canonical(name, failed); };
+    const auto real = [&](const std::filesystem::path& name) {
+      return std::filesystem::canonical(name, failed);
+    };
     const std::filesystem::path target = real(path);
+    if (target.empty()) return false;
     const std::string folder = (real(os::parent_of(model_.path())) / "").string();
-    return (!folder.empty() && target.string().starts_with(folder)) ||
-           (!target.empty() && target.parent_path() == real(model_.path()).parent_path());
+    if (!folder.empty() && target.string().starts_with(folder)) return true;
+    if (target.parent_path() == real(model_.path()).parent_path()) return true;
+    const std::filesystem::path blobs = hub_blobs();
+    return !blobs.empty() &&
+           (target.parent_path() == blobs ||
+            target.parent_path().parent_path() == blobs.parent_path().parent_path() / "blobs");
   }
 
   const InputFile& open(const std::string& location, const std::string& tensor) {

@@ -1,12 +1,17 @@
 #include "formats/safetensors/safetensors.hpp"
 
 #include <algorithm>
+#include <functional>
 #include <numeric>
 
 #include "base/arithmetic.hpp"
+#include "base/report.hpp"
 #include "base/text.hpp"
+#include "formats/io/byte_cursor.hpp"
 #include "formats/io/json.hpp"
+#include "formats/io/opaque.hpp"
 #include "tensor/layout.hpp"
+#include "tensor/memory.hpp"
 #include "tree/names.hpp"
 
 namespace mstore::safetensors {
@@ -58,58 +63,170 @@ std::optional<Dims> whole_numbers(const Value* value) {
   return numbers;
 }
 
-struct Record {
-  DType dtype;
+struct TensorEntry {
+  /// Null if it is unknown.
+  const Spelling* spelling;
+  std::string dtype;
   Dims shape;
   std::uint64_t begin;
   std::uint64_t end;
 };
 
-Record read_record(const InputFile& input, const std::string& name, const Value& value) {
-  const auto fail = [&](const std::string& cause) {
-    input.fail(cat("the tensor ", quote(name), " ", cause));
-  };
-  const auto* fields = value.get_if<Dict>();
-  const Value* dtype = fields != nullptr ? fields->find("dtype") : nullptr;
-  if (dtype == nullptr || dtype->get_if<std::string>() == nullptr) fail("has no dtype");
-  const auto* spelling = std::ranges::find(spellings, dtype->as<std::string>(), &Spelling::name);
-  if (spelling == spellings.end()) {
-    throw UnsupportedError(cat("cannot read ", quote(input.path()), ": the tensor ", quote(name),
-                               " has the unknown dtype ", quote(dtype->as<std::string>())));
-  }
-  const Dims offsets = whole_numbers(fields->find("data_offsets")).value_or(Dims());
-  if (offsets.size() != 2 || offsets[0] > offsets[1]) fail("has malformed data_offsets");
-  Record record{spelling->dtype, whole_numbers(fields->find("shape")).value_or(Dims{-1}),
-                static_cast<std::uint64_t>(offsets[0]), static_cast<std::uint64_t>(offsets[1])};
-  const std::optional<std::uint64_t> nbytes = checked_nbytes(record.dtype, record.shape);
-  if (!nbytes) fail("has a malformed shape, or one past the limits");
-  if (nbytes != record.end - record.begin) {
-    fail(cat("has ", record.end - record.begin, " bytes, and ", spelling->name, shape_text(record.shape),
-             " takes ", nbytes.value_or(0)));
-  }
-  return record;
-}
+class Parser {
+ public:
+  /// Gives the memory of one tensor's bytes.
+  using MakeBuffer = std::function<Buffer(Stretch)>;
 
-/// The format allows neither gaps nor overlaps.
-void check_coverage(const InputFile& input, std::vector<std::pair<std::uint64_t, std::uint64_t>> ranges,
-                    std::uint64_t start) {
-  std::ranges::sort(ranges);
-  std::uint64_t end = 0;
-  for (const auto& range : ranges) {
-    if (range.first != end)
-      input.fail(
-          cat("its tensors ", range.first < end ? "overlap" : "leave a gap", " at offset ", start + end));
-    end = range.second;
-  }
-  if (start + end != input.bytes().size()) {
-    input.fail(cat("it has ", input.bytes().size(), " bytes and should have ", start + end,
-                   "; copy or download it again"));
-  }
-}
+  Parser(Stretch bytes, const std::string& origin) : bytes_(bytes), origin_(origin) {}
 
-std::string metadata_json(const Dict& metadata) {
-  const Dict strings = metadata_as_text("safetensors", metadata);
-  return strings.members.empty() ? "" : cat(json_string(metadata_key), ":", to_json(strings));
+  Value header() const {
+    const auto length = load_unaligned<std::uint64_t>(bytes_.head(8).data());
+    if (length > bytes_.size() - 8) {
+      fail(cat("it has ", bytes_.size(), " bytes, and needs ", 8 + length, " for its header at offset 8",
+               "; it is cut short or damaged, so copy or download it again"));
+    }
+    return parse_json(bytes_.substr(8, length).read(), origin_);
+  }
+
+  Contents run(const MakeBuffer& make_buffer) const {
+    Value fields = header();
+    const std::uint64_t start = 8 + load_unaligned<std::uint64_t>(bytes_.head(8).data());
+    Contents contents{"safetensors", Dict(), {}};
+    Entries entries;
+    for (Member& member : fields.as<Dict>().members) {
+      auto& name = std::get<std::string>(member.key);
+      if (name != metadata_key) {
+        TensorEntry entry = read_entry(name, member.value);
+        entries.emplace_back(std::move(name), std::move(entry));
+      } else if (auto* metadata = member.value.get_if<Dict>()) {
+        contents.attachments.metadata = std::move(*metadata);
+      } else if (!member.value.is_none()) {
+        fail("its __metadata__ is not an object");
+      }
+    }
+    check_coverage(entries, start);
+    report_unknown(entries);
+    Dict& tensors = contents.tree.as<Dict>();
+    tensors.members.reserve(entries.size());
+    for (auto& [name, entry] : entries) {
+      const Buffer buffer = make_buffer(bytes_.substr(start + entry.begin, entry.end - entry.begin));
+      tensors.append(std::move(name),
+                     entry.spelling != nullptr
+                         ? Value(TensorView(buffer, 0, entry.spelling->dtype, std::move(entry.shape)))
+                         : opaque_tensor("safetensors.opaque", buffer, entry.dtype, entry.shape));
+    }
+    return contents;
+  }
+
+ private:
+  using Entries = std::vector<std::pair<std::string, TensorEntry>>;
+
+  [[noreturn]] void fail(const std::string& cause) const {
+    throw FormatError(cat("cannot read ", quote(origin_), ": ", cause));
+  }
+
+  TensorEntry read_entry(const std::string& name, const Value& value) const {
+    const auto refuse = [&](const std::string& cause) { fail(cat("the tensor ", quote(name), " ", cause)); };
+    const auto* fields = value.get_if<Dict>();
+    const Value* dtype = fields != nullptr ? fields->find("dtype") : nullptr;
+    if (dtype == nullptr || dtype->get_if<std::string>() == nullptr) refuse("has no dtype");
+    const Dims offsets = whole_numbers(fields->find("data_offsets")).value_or(Dims());
+    if (offsets.size() != 2 || offsets[0] > offsets[1]) refuse("has malformed data_offsets");
+    const auto* spelling = std::ranges::find(spellings, dtype->as<std::string>(), &Spelling::name);
+    const bool known = spelling != spellings.end();
+    TensorEntry entry{known ? spelling : nullptr, known ? "" : dtype->as<std::string>(),
+                      whole_numbers(fields->find("shape")).value_or(Dims{-1}),
+                      static_cast<std::uint64_t>(offsets[0]), static_cast<std::uint64_t>(offsets[1])};
+    const std::optional<std::uint64_t> nbytes =
+        checked_nbytes(known ? spelling->dtype : DType::uint8, entry.shape);
+    if (!nbytes) refuse("has a malformed shape, or one past the limits");
+    if (known && nbytes != entry.end - entry.begin) {
+      refuse(cat("has ", entry.end - entry.begin, " bytes, and ", spelling->name, shape_text(entry.shape),
+                 " takes ", nbytes.value_or(0)));
+    }
+    return entry;
+  }
+
+  /// The format allows neither gaps nor overlaps.
+  void check_coverage(const Entries& entries, std::uint64_t start) const {
+    std::vector<std::pair<std::uint64_t, std::uint64_t>> ranges;
+    ranges.reserve(entries.size());
+    for (const auto& [name, entry] : entries) ranges.emplace_back(entry.begin, entry.end);
+    std::ranges::sort(ranges);
+    std::uint64_t end = 0;
+    for (const auto& range : ranges) {
+      if (range.first != end)
+        fail(cat("its tensors ", range.first < end ? "overlap" : "leave a gap", " at offset ", start + end));
+      end = range.second;
+    }
+    if (start + end > bytes_.size())
+      fail(cat("it has ", bytes_.size(), " bytes and should have ", start + end,
+               "; copy or download it again"));
+    if (start + end == bytes_.size()) return;
+    report_warning(cat(quote(origin_), " has ", bytes_.size() - start - end,
+                       " bytes after its last tensor, which are left out; they start with ",
+                       quote(bytes_.substr(start + end).head(24))));
+  }
+
+  void report_unknown(const Entries& entries) const {
+    std::vector<std::string> names;
+    std::string cause;
+    for (const auto& [name, entry] : entries) {
+      if (entry.spelling != nullptr) continue;
+      if (names.empty())
+        cause = cat("the tensor ", quote(name), " has the unknown dtype ", quote(entry.dtype));
+      names.push_back(name);
+    }
+    report_opaque(origin_, cause, names, entries.size());
+  }
+
+  Stretch bytes_;
+  const std::string& origin_;
+};
+
+/// A file's header, and the order of the tensors after it.
+struct Layout {
+  std::string header;
+  std::vector<std::size_t> order;
+  std::uint64_t tensor_bytes = 0;
+};
+
+Layout lay_out(const std::string& subject, std::span<const NamedTensor> tensors, const Dict& metadata,
+               bool has_metadata) {
+  // Widest first aligns every tensor, with no gap.
+  std::vector<std::size_t> order(tensors.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(),
+                           [&](std::size_t i) { return info(tensors[i].tensor.dtype()).size(); });
+  std::vector<std::uint64_t> offsets(tensors.size());
+  std::uint64_t total = 0;
+  for (const std::size_t i : order) offsets[i] = std::exchange(total, total + tensors[i].tensor.nbytes());
+
+  std::string header = "{";
+  if (const Dict strings = metadata_as_text("safetensors", metadata);
+      has_metadata || !strings.members.empty())
+    header += cat(json_string(metadata_key), ":", to_json(strings));
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const auto& [name, tensor] = tensors[i];
+    const auto* spelling = std::ranges::find(spellings, tensor.dtype(), &Spelling::dtype);
+    if (spelling == spellings.end() || name == metadata_key) {
+      throw UnsupportedError(cat("cannot write ", subject, ": safetensors cannot hold the ",
+                                 info(tensor.dtype()).name, " tensor ", quote(name),
+                                 "; export to .mstore instead"));
+    }
+    header += cat(header.size() > 1 ? "," : "", json_string(name), R"(:{"dtype":")", spelling->name,
+                  R"(","shape":)", shape_text(tensor.shape()), R"(,"data_offsets":[)", offsets[i], ",",
+                  offsets[i] + tensor.nbytes(), "]}");
+  }
+  header += '}';
+  header.resize(round_up(8 + header.size(), 64) - 8, ' ');
+  if (header.size() > largest_header) {
+    throw UnsupportedError(cat("cannot write ", subject, ": ", tensors.size(), " tensors pass the limit of ",
+                               largest_header, " bytes on a safetensors header; export to .mstore instead"));
+  }
+  std::string length;
+  append_number<std::uint64_t>(length, header.size());
+  return {length + header, std::move(order), total};
 }
 
 }  // namespace
@@ -127,71 +244,50 @@ bool recognise(Stretch bytes) {
 }
 
 Contents read(const InputFile& input, Inputs& /*inputs*/) {
-  const auto header_length = load_unaligned<std::uint64_t>(input.bytes().head(8).data());
-  Value header = parse_json(input.slice(8, header_length, "its header").read(), input.path());
-  const std::uint64_t start = 8 + header_length;
-
-  Contents contents{"safetensors", Dict(), {}};
-  std::vector<std::pair<std::uint64_t, std::uint64_t>> ranges;
-  std::vector<std::pair<std::string, Record>> records;
-  for (Member& member : header.as<Dict>().members) {
-    auto& name = std::get<std::string>(member.key);
-    if (name != metadata_key) {
-      Record record = read_record(input, name, member.value);
-      ranges.emplace_back(record.begin, record.end);
-      records.emplace_back(std::move(name), std::move(record));
-    } else if (auto* metadata = member.value.get_if<Dict>()) {
-      contents.attachments.metadata = std::move(*metadata);
-    } else if (!member.value.is_none()) {
-      input.fail("its __metadata__ is not an object");
-    }
-  }
-  check_coverage(input, std::move(ranges), start);
-  Dict& tensors = contents.tree.as<Dict>();
-  tensors.members.reserve(records.size());
-  for (auto& [name, record] : records) {
-    const Buffer buffer = input.buffer(input.bytes().substr(start + record.begin, record.end - record.begin));
-    tensors.append(std::move(name), TensorView(buffer, 0, record.dtype, std::move(record.shape)));
-  }
-  return contents;
+  return Parser(input.bytes(), input.path()).run([&](Stretch part) { return input.buffer(part); });
 }
 
-void write_tensors(const std::string& path, std::span<const NamedTensor> tensors, const Dict& metadata) {
-  // Widest first aligns every tensor, with no gap.
-  std::vector<std::size_t> order(tensors.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(),
-                           [&](std::size_t i) { return info(tensors[i].tensor.dtype()).size(); });
-  std::vector<std::uint64_t> offsets(tensors.size());
-  std::uint64_t total = 0;
-  for (const std::size_t i : order) offsets[i] = std::exchange(total, total + tensors[i].tensor.nbytes());
+bool has_metadata(const InputFile& input) {
+  if (!recognise(input.bytes())) return false;
+  const Value header = Parser(input.bytes(), input.path()).header();
+  const Value* metadata = header.as<Dict>().find(std::string(metadata_key));
+  return metadata != nullptr && !metadata->is_none();
+}
 
-  std::string header = "{" + metadata_json(metadata);
-  for (std::size_t i = 0; i < tensors.size(); ++i) {
-    const auto& [name, tensor] = tensors[i];
-    const auto* spelling = std::ranges::find(spellings, tensor.dtype(), &Spelling::dtype);
-    if (spelling == spellings.end() || name == metadata_key) {
-      throw UnsupportedError(cat("cannot write ", quote(path), ": safetensors cannot hold the ",
-                                 info(tensor.dtype()).name, " tensor ", quote(name),
-                                 "; export to .mstore instead"));
-    }
-    header += cat(header.size() > 1 ? "," : "", json_string(name), R"(:{"dtype":")", spelling->name,
-                  R"(","shape":)", shape_text(tensor.shape()), R"(,"data_offsets":[)", offsets[i], ",",
-                  offsets[i] + tensor.nbytes(), "]}");
+Value decode(std::string_view bytes) {
+  const std::string origin = "<bytes>";
+  if (!recognise(bytes)) {
+    throw FormatError(cat("cannot read ", bytes.size(), " bytes that start with ", quote(bytes.substr(0, 24)),
+                          ": they are not safetensors; for a file of any format, use load_file"));
   }
-  header += '}';
-  header.resize(round_up(8 + header.size(), 64) - 8, ' ');
-  if (header.size() > largest_header) {
-    throw UnsupportedError(cat("cannot write ", quote(path), ": ", tensors.size(),
-                               " tensors pass the limit of ", largest_header,
-                               " bytes on a safetensors header; export to .mstore instead"));
-  }
+  const auto copy = [](Stretch part) {
+    Buffer memory = allocate(part.size(), true);
+    std::ranges::copy(bytes_of(part.read()), memory.data);
+    return memory;
+  };
+  return Parser(bytes, origin).run(copy).tree;
+}
 
+std::string encode(std::span<const NamedTensor> tensors, const Dict& metadata, bool has_metadata) {
+  auto [bytes, order, total] = lay_out("bytes", tensors, metadata, has_metadata);
+  std::size_t end = bytes.size();
+  bytes.resize(end + total);
+  for (const std::size_t i : order) {
+    const TensorView& tensor = tensors[i].tensor;
+    if (tensor.nbytes() > 0)
+      tensor.read(0, std::as_writable_bytes(std::span(bytes).subspan(end, tensor.nbytes())));
+    end += tensor.nbytes();
+  }
+  return std::move(bytes);
+}
+
+void write_tensors(const std::string& path, std::span<const NamedTensor> tensors, const Dict& metadata,
+                   bool has_metadata) {
+  const Layout layout = lay_out(quote(path), tensors, metadata, has_metadata);
   OutputFile out(path);
-  out.write_number<std::uint64_t>(header.size());
-  out.write(header);
-  out.expect(total);
-  for (const std::size_t i : order) out.write(tensors[i].tensor);
+  out.write(layout.header);
+  out.expect(layout.tensor_bytes);
+  for (const std::size_t i : layout.order) out.write(tensors[i].tensor);
   out.publish();
 }
 

@@ -10,7 +10,8 @@ use MStore::Arguments qw(name_text options path_text);
 sub _kept_versions ( $self, $all ) { return $self->_versions($all) }
 
 sub export_model ( $self, $ref, $destination, @pairs ) {
-    my $paths = $self->_handle->export_model( name_text($ref), path_text($destination), options( \@pairs, 'format' ) );
+    my $given = options( \@pairs, qw(format subtree) );
+    my $paths = $self->_handle->export_model( name_text($ref), path_text($destination), $given );
     return map { "$_" } $paths->@*;
 }
 

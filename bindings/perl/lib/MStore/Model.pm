@@ -69,7 +69,8 @@ sub rows : lvalue ( $self, $name, $begin, $end ) {
 }
 
 sub tree ( $self, @pairs ) {
-    return $self->_handle->tree( options( \@pairs, 'select' )->{select} )->unpack( $self->{cache} // {} );
+    my $given = options( \@pairs, qw(select subtree) );
+    return $self->_handle->tree( $given->@{qw(select subtree)} )->unpack( $self->{cache} // {} );
 }
 
 sub file_names ($self)          { return $self->_handle->file_names->@* }
@@ -157,6 +158,7 @@ only the chunks that hold it.
 =head2 tree
 
     my $part = $model->tree( select => [ 'encoder/*', 'step' ] );
+    my $dict = $model->tree( subtree => 'state_dict' );
 
 The tree as it was saved, or the part of it whose flat names match.
 

@@ -40,7 +40,7 @@ sub _transfer_report ( $self, $fields ) {
 sub resolve ( $self, $ref ) { return $self->_version( $self->_handle->resolve( name_text($ref) ) ) }
 
 sub load ( $self, $ref, @pairs ) {
-    return $self->_handle->load( name_text($ref), opening( \@pairs, 'select' ) )->unpack( {} );
+    return $self->_handle->load( name_text($ref), opening( \@pairs, qw(select subtree) ) )->unpack( {} );
 }
 
 sub open ( $self, $ref, @pairs ) {

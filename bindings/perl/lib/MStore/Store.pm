@@ -44,7 +44,7 @@ sub derive ( $self, $base, @pairs ) {
 }
 
 sub import_model ( $self, $source, $name, @pairs ) {
-    my ( undef, $given ) = attachments( options( \@pairs, qw(select tags expect) ) );
+    my $given = options( \@pairs, qw(select exclude subtree metadata tags expect) );
     return $self->_version( $self->_handle->import_model( path_text($source), $name, $given ) )->_kept;
 }
 
@@ -158,11 +158,13 @@ An L<MStore::Model>.
 
     my $version = $store->import_model( $source, $name, select => \@globs, tags => \@tags, expect => $old );
 
-Commits a file, a shard index, a folder or C<hf://ORG/MODEL[@REVISION]>. C<select> picks files of the last two.
+Commits a file, a shard index, a folder or C<hf://ORG/MODEL[@REVISION]>. C<select> picks files of the last two,
+and C<exclude> leaves files or subfolders out. C<subtree> takes only that part, as for L<MStore/load_file>; a subfolder's
+keeps that folder's files. C<metadata> is set on top of the source's own.
 
 =head2 export_model
 
-    my @paths = $store->export_model( $ref, $destination, format => 'safetensors' );
+    my @paths = $store->export_model( $ref, $destination, format => 'safetensors', subtree => 'state_dict' );
 
 Returns every path written. What the format cannot hold is an error, or a warning with an C<MStore::LossWarning>.
 
