@@ -280,3 +280,13 @@ def test_an_index_gives_way_only_to_a_copy_or_to_what_is_selected(store, tmp_pat
     for chosen in "model.fp16.safetensors", "head.safetensors":
         assert list(store.open(store.import_model(folder, "m", select=[chosen, "*.json"]))) == [chosen]
     assert list(store.open(store.import_model(folder, "m", select="*.json"))) == ["a.bin"]
+
+
+def test_a_configuration_is_read_as_python_reads_it(tmp_path):
+    folder = fill(tmp_path / "in", "model.safetensors other.safetensors")
+    text = json.dumps({"limit": [float("nan"), float("-inf")], "transformers_weights": "other.safetensors"})
+    (folder / "config.json").write_text(text)
+    assert list(mstore.open_file(folder)) == ["other.safetensors"]
+    (folder / "config.json").write_text(text[:-1] + ",}")
+    with pytest.warns(mstore.LossWarning, match="config.json.*bad JSON.*is not followed"):
+        assert list(mstore.open_file(folder)) == ["model.safetensors"]

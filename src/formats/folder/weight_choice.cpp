@@ -5,6 +5,7 @@
 #include <map>
 #include <tuple>
 
+#include "base/report.hpp"
 #include "base/text.hpp"
 #include "formats/folder/shard_index.hpp"
 #include "formats/folder/weight_files.hpp"
@@ -13,6 +14,9 @@
 
 namespace mstore {
 namespace {
+
+/// In a config.json, it names the file or the index to load.
+constexpr std::string_view explicit_key = "transformers_weights";
 
 /// One file, the parts of a split file, or an index with the files that are named as its shards.
 struct WeightSet {
@@ -111,12 +115,23 @@ class FolderChooser {
     return counts.begin()->second > 1;
   }
 
-  /// Empty if it is malformed, which its library will report.
+  /// Empty if it is malformed, which matters here only if it may name the weights.
   Dict read_configuration() const {
+    const std::string path = folder_ + "config.json";
+    std::string text = view_.read(path);
+    // Python writes these, as for Mamba's time_step_limit, though JSON lacks them.
+    for (const std::string_view word : {"Infinity", "NaN"}) {
+      for (std::size_t at = text.find(word); at != std::string::npos; at = text.find(word, at + 1)) {
+        if (at > 0 && std::string_view(" \t\n:,[-").find(text[at - 1]) != std::string_view::npos)
+          text.replace(at, word.size(), "0" + std::string(word.size() - 1, ' '));
+      }
+    }
     try {
-      const Value parsed = parse_json(view_.read(folder_ + "config.json"), "");
+      const Value parsed = parse_json(text, path);
       return parsed.get_if<Dict>() != nullptr ? parsed.as<Dict>() : Dict();
-    } catch (const FormatError&) {
+    } catch (const FormatError& error) {
+      if (text.find(explicit_key) != std::string::npos)
+        report_warning(cat(error.what(), "; so its ", explicit_key, " is not followed"));
       return {};
     }
   }
@@ -128,7 +143,7 @@ class FolderChooser {
     Dict configuration;
     if (view_.taken.contains(folder_ + "config.json")) {
       configuration = read_configuration();
-      named = configuration.find("transformers_weights");
+      named = configuration.find(std::string(explicit_key));
       const bool looks_like_diffusers =
           configuration.find("model_type") == nullptr && std::ranges::any_of(sets_, [](const WeightSet& set) {
             return set.name.library() == Library::diffusers;
