@@ -42,7 +42,7 @@ class Record:
         return key in self._members()
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._members())
+        yield from self._members()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Record) and _frozen(self) == _frozen(other)
@@ -70,7 +70,7 @@ class DistinctKey(Record):
     __hash__ = object.__hash__
 
 
-def _frozen(value: Any) -> Hashable:
+def _frozen(value: Any) -> object:
     if isinstance(value, Record):
         parts = tuple(value.args), value.state, value.contents or None
         return Record, value.type, value.form == "name", _frozen(parts)

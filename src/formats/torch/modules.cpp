@@ -42,8 +42,10 @@ std::optional<Rebuilder::ModuleMembers> Rebuilder::module_members(const PickleNo
     } else if (key->text == "_non_persistent_buffers_set") {
       const bool listed = is_call(*value, "builtins.set") && argument_count(*value) > 0;
       const PickleNode& names = listed ? argument(*value, 0) : *value;
-      spend(names.items.size() / 8);
-      for (const PickleNode* name : names.items) transient.insert(name->text);
+      for (const PickleNode* name : names.items) {
+        spend(1 + name->text.size() / bytes_per_value);
+        transient.insert(name->text);
+      }
     } else if (!is_unused_hook(key->text, *value)) {
       members.attributes.emplace_back(key, value);
     }

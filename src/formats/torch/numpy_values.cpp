@@ -67,6 +67,7 @@ Rebuilder::Made Rebuilder::numpy_array(const PickleNode& call) {
   if (in_arguments && string_of(argument(call, 3)) == "K") {
     // The bytes are in C order, and the axes are then put in this one.
     const Dims order = dims_of(argument(call, 4));
+    spend(order.size() / 8);
     if (array.reader() || order.size() != array.rank()) return {};
     Dims shape;
     Dims strides;

@@ -222,7 +222,9 @@ Rebuilder::NodePairs Rebuilder::entries_of(const PickleNode& mapping) {
   }
   for (std::size_t i = 0; i + 1 < mapping.items.size(); i += 2)
     entries.emplace_back(mapping.items[i], mapping.items[i + 1]);
+  // Looking through them is work too, even if none is built.
   spend(entries.size() / 8);
+  for (const auto& entry : entries) spend(entry.first->text.size() / bytes_per_value);
   return entries;
 }
 
