@@ -130,6 +130,13 @@ def test_tensors_in_records_have_flat_names_and_ties(store):
     assert (changed["config"].mean.tolist(), changed["config"].schedule) == ([0], Schedule())
 
 
+def test_a_subtree_may_be_a_record_or_lie_in_one(store, tmp_path):
+    torch.save({"ema": torch.nn.Linear(1, 1), "config": Config(mean={"w": torch.ones(1)})}, path := tmp_path / "m.pt")
+    assert mstore.load_file(path, subtree="config", types=TYPES).schedule == Schedule()
+    assert list(mstore.load_file(path, subtree="config/mean")) == ["w"]
+    assert list(store.open(store.import_model(path, "m", subtree="ema"))) == ["weight", "bias"]
+
+
 def test_keys_that_are_tensors_or_equal_records_are_all_kept(store):
     weight = torch.nn.Parameter(torch.ones(2))
     version = store.save("m", {"weight": weight, "state": {weight: 1, torch.ones(2): 2}})
@@ -226,8 +233,10 @@ def test_records_in_metadata_diffs_and_the_command(store, cli, tmp_path):
     assert "'config'" in cli("export", "m", tmp_path / "m.safetensors").stderr
 
 
-def test_a_size_is_still_a_shape_in_composites_and_graphs(round_trip):
+def test_a_size_is_still_a_shape_in_composites_graphs_and_gguf(round_trip, store, tmp_path):
     shape = torch.Size([2, 3])
+    store.export_model(store.save("g", {}, metadata={"shape": shape}), tmp_path / "m.gguf")
+    assert mstore.open_file(tmp_path / "m.gguf").metadata["shape"] == [2, 3]
     assert type(round_trip(mstore.Composite("mine", {}, {"shape": shape})).attrs["shape"]) is tuple
     graph = mstore.Graph([mstore.GraphNode("null", "x")], [(0, 0)], {"shape": shape})
     assert json.loads(graph.to_json())["attrs"]["shape"] == ["list_int", [2, 3]]

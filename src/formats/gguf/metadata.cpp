@@ -6,6 +6,7 @@
 #include <cmath>
 #include <unordered_set>
 
+#include "mstore/record.hpp"
 #include "tensor/numbers.hpp"
 #include "tree/names.hpp"
 
@@ -166,6 +167,8 @@ TypedMetadata read_metadata(ByteCursor& cursor, std::uint64_t count) {
 }
 
 std::optional<std::string> encode_value(const Value& value, const Value* recorded) {
+  if (std::optional<Record> size = as_record(value); size && size->type == "torch.Size")
+    return encode_value(List{std::move(size->items)}, recorded);
   const std::string* name = recorded != nullptr ? recorded->get_if<std::string>() : nullptr;
   const std::string preferred = name != nullptr ? name->substr(0, name->find('[')) : "";
   const std::vector<Value>* items = items_of(value);
