@@ -6,6 +6,7 @@
 #include "formats/folder/narrowing.hpp"
 #include "formats/foreign_source.hpp"
 #include "tree/edit.hpp"
+#include "tree/names.hpp"
 #include "tree/subtree.hpp"
 
 namespace mstore {
@@ -38,6 +39,12 @@ Model part_of(const Model& whole, const std::string& subtree, const Dict& metada
   if (source->digests() && !source->is_remote()) require_sound(whole, part.widen({}));
 
   Contents contents{whole.format(), whole.tree({}, subtree), {whole.metadata(), {}}};
+  const Value& tree = contents.tree;
+  if (!subtree.empty() && tree.get_if<TensorView>() == nullptr && items_of(tree) == nullptr &&
+      members_of(tree) == nullptr) {
+    throw ArgumentError(cat("the subtree ", quote(subtree), " of ", description.subject(), " is a single ",
+                            tree.type_name(), ", and no model; name a part that holds tensors"));
+  }
   for (const auto& [name, former] :
        narrow_folder(part.name(), contents.attachments.metadata, whole.file_names()))
     contents.unread_files[name] = {whole.file_size(former), nullptr,

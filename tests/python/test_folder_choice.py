@@ -165,6 +165,24 @@ def test_a_folder_and_its_export_give_the_librarys_weights(store, tmp_path, libr
     torch.testing.assert_close(library.load(tmp_path / "out", **options).state_dict(), expected, rtol=0, atol=0)
 
 
+def test_a_pipeline_and_one_of_its_components(store, tmp_path):
+    import diffusers
+
+    def new():
+        blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [2]}
+        unet = diffusers.UNet2DModel(4, 1, 1, layers_per_block=1, norm_num_groups=1, add_attention=False, **blocks)
+        return diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler())
+
+    new().save_pretrained(tmp_path / "in", variant="fp16")
+    new().save_pretrained(tmp_path / "in", **SHARDED)
+    expected = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "in").unet.state_dict()
+    store.export_model(store.import_model(tmp_path / "in", "m"), tmp_path / "out")
+    store.export_model("m", tmp_path / "unet", subtree="unet")
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "out")
+    for unet in pipeline.unet, diffusers.UNet2DModel.from_pretrained(tmp_path / "unet"):
+        torch.testing.assert_close(unet.state_dict(), expected, rtol=0, atol=0)
+
+
 def fill(folder, names):
     """Each weight file holds one tensor, whose name is the file's."""
     mstore.save_file({"w": np.ones(2, np.float32)}, seed := folder.parent / "seed.mstore")
@@ -231,6 +249,14 @@ def test_an_export_for_another_runtime_that_never_arrived_is_skipped(tmp_path):
     (folder / "onnx" / "model.onnx").write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.warns(mstore.LossWarning, match="onnx/model.onnx.*Git LFS pointer"):
         assert list(mstore.open_file(folder)) == ["model.safetensors"]
+
+
+def test_a_skipped_folder_can_be_asked_for(tmp_path):
+    folder = fill(tmp_path / "in", "model.safetensors onnx/model.onnx onnx/model_O1.onnx")
+    (folder / "onnx" / "large.txt").write_bytes(large := np.random.default_rng(0).bytes((2 << 20) + 1))
+    mstore.convert(folder, tmp_path / "out", subtree="onnx")
+    assert [tensor.name for tensor in onnx.load(tmp_path / "out" / "model.onnx").graph.initializer] == ["model.onnx"]
+    assert (tmp_path / "out" / "large.txt").read_bytes() == large
 
 
 def test_a_component_whose_link_leads_nowhere_is_an_error(tmp_path):

@@ -58,6 +58,8 @@ def test_a_wrong_name_is_refused_with_the_right_ones(store, checkpoint, tmp_path
             store.import_model(checkpoint, "m", subtree=name)
     with pytest.raises(mstore.NotFoundError, match="names within it"):
         mstore.load_file(checkpoint, subtree="state_dict", select="state_dict/*")
+    with pytest.raises(mstore.ArgumentError, match=r"'epoch'.*no model"):
+        mstore.convert(checkpoint, tmp_path / "out.safetensors", subtree="epoch")
     store.save("twice", {"a": {"x": 1}, "a/y": 2})
     with pytest.raises(mstore.ConflictError, match="ambiguous"):
         store.export_model("twice", tmp_path / "out.mstore", subtree="a")

@@ -3,6 +3,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "base/report.hpp"
 #include "base/text.hpp"
 #include "formats/folder/folder.hpp"
 #include "formats/folder/layout.hpp"
@@ -11,6 +12,7 @@
 #include "formats/gguf/gguf.hpp"
 #include "formats/onnx/onnx.hpp"
 #include "formats/safetensors/safetensors.hpp"
+#include "model/source.hpp"
 #include "os/context.hpp"
 
 namespace mstore {
@@ -38,7 +40,7 @@ class FolderWriter {
       if (rest || layout.folders.contains("")) write_weights("", layout.folders[""].file, tree, metadata);
       if (!layout.folders.contains(""))
         warn_dropped("a folder with no weights at its top", "metadata", exported_keys(metadata));
-      for (const std::string& name : files_) write_file(name, model_.file(name).view());
+      for (const std::string& name : files_) copy_file(name);
     } catch (...) {
       for (const std::string& path : written_) file_system_.remove_quietly(path);
       for (const std::string& path : std::views::reverse(made_)) file_system_.remove_quietly(path);
@@ -76,6 +78,19 @@ class FolderWriter {
   void write_file(const std::string& name, std::string_view bytes) {
     OutputFile out(claim(name));
     out.write(bytes);
+    out.publish();
+  }
+
+  /// A chunk at a time, since it may be a second model.
+  void copy_file(const std::string& name) {
+    const Source& source = *ModelAccess::source(model_);
+    const StorageData data = source.data(source.description().find_file(name).storage());
+    OutputFile out(claim(name));
+    std::vector<std::byte> scratch(std::min(chunk_size, data.size));
+    for (std::uint64_t i = 0; i < chunk_count(data.size); ++i) {
+      out.write(text_of(data.view(i * chunk_size, std::span(scratch).first(chunk_length(data.size, i)))));
+      report_progress({"exporting", out.size(), data.size});
+    }
     out.publish();
   }
 

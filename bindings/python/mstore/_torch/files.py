@@ -84,7 +84,7 @@ def _fits(value: Any) -> bool:
 def _holds(target: Any, source: Any) -> bool:
     """By their bits, so that NaN equals itself."""
     bits = (tensor.to(target).contiguous().reshape(-1).view(torch.uint8) for tensor in (target, source))
-    return torch.equal(*bits)
+    return bool(torch.equal(*bits))
 
 
 def _fills_storage(tensor: Any) -> bool:
