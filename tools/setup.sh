@@ -74,7 +74,7 @@ install_servers() {
   for pair; do [[ -x $prefix/bin/${pair%%=*} ]] || missing+=("${pair#*=}"); done
   ((${#missing[@]} > 0)) || return 0
   if ! conda=$(command -v micromamba || command -v mamba || command -v conda); then
-    echo "the tests of buckets need ${missing[*]} from conda-forge; install micromamba to run them" >&2
+    echo "some tests need ${missing[*]} from conda-forge; install micromamba to run them" >&2
     [[ ${CI:-} != true ]]
     return
   fi
@@ -83,7 +83,11 @@ install_servers() {
 }
 
 install_long_servers() {
-  install_servers weed=seaweedfs garage=garage s5cmd=s5cmd
+  install_servers weed=seaweedfs garage=garage s5cmd=s5cmd 'llama-completion=llama.cpp=*=cpu*'
+}
+
+install_long_packages() {
+  install_python "$venv" "$root"/tools/needs/long.pip
 }
 
 install_test_packages() {

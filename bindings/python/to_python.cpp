@@ -62,6 +62,7 @@ class Decoder {
     if (loader == nullptr) return;
     framework_ = attribute(loader, "torch");
     cache_ = attribute(loader, "cache");
+    to_jax_ = attribute(loader, "to_jax");
     moving_ = attribute(loader, "device") != Py_None;
   }
 
@@ -206,7 +207,11 @@ class Decoder {
       adapted = tensor.clone();
     const TensorView& view = adapted ? *adapted : tensor;
     const Buffer& buffer = view.buffer();
-    if (!torch) return array(view, how.numpy_dtype, buffer.shared ? storage_array(buffer) : owner_of(buffer));
+    if (!torch) {
+      Object made = array(view, how.numpy_dtype, buffer.shared ? storage_array(buffer) : owner_of(buffer));
+      if (to_jax_ == Py_None) return made;
+      return call(to_jax_, made);
+    }
 
     // torch tells storages apart by address, so one owner serves a whole mapping.
     if (last_owner_.get() == nullptr || last_owned_ != buffer.owner) {
@@ -226,6 +231,7 @@ class Decoder {
   PyObject* loader_;
   Object framework_;
   Object cache_;
+  Object to_jax_;
   Object restorer_;
   bool moving_ = false;
   std::vector<Carrier> carriers_ = std::vector<Carrier>(loader_ != nullptr ? 2 * dtypes().size() : 0);

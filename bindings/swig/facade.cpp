@@ -181,8 +181,9 @@ ModelHandle* open_file(const Path& path, const Value& options) {
 }
 
 Tree* load_file(const Path& path, const Value& options) {
-  const auto [opening, select, subtree] = Options::read(options, &Options::for_loading);
-  return new Tree{mstore::load_file(path.bytes, opening, select, subtree)};
+  const auto chosen = Options::read(options, &Options::for_loading);
+  return new Tree{
+      chosen.finish(mstore::load_file(path.bytes, chosen.opening, chosen.select, chosen.subtree))};
 }
 
 Value convert(const Path& source, const Path& destination, const Value& options) {

@@ -108,8 +108,23 @@ class Options {
     OpenOptions opening;
     Globs select;
     std::string subtree;
+    std::optional<DType> dtype;
+
+    Value finish(Value tree) const { return dtype ? cast(std::move(tree), *dtype) : std::move(tree); }
   };
-  Loading for_loading() const { return {for_opening(), select(), subtree()}; }
+  Loading for_loading() const { return {for_opening(), select(), subtree(), dtype()}; }
+
+  std::optional<DType> dtype() const {
+    const std::optional<std::string> name = string("dtype");
+    if (!name) return {};
+    const std::optional<DType> named = dtype_named(*name);
+    if (!named)
+      throw ArgumentError(
+          cat("there is no dtype ", quote(*name), "; choose float16, bfloat16, float32 or float64"));
+    // Refused before a model is fetched for it.
+    cast(Value(), *named);
+    return named;
+  }
 
   ImportOptions for_taking() const { return {strings((*this)["exclude"], "exclude"), subtree(), {}}; }
 

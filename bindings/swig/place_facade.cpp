@@ -77,6 +77,15 @@ CacheOptions for_caching(const Options& given) {
   return {given.count("max_bytes"), given.flag("offline")};
 }
 
+template <typename Holder>
+Value checkout_from(const Holder& holder, const std::string& ref, const Path& cache_dir,
+                    const Value& options) {
+  CheckoutOptions chosen =
+      Options::read(options, [](const Options& given) { return CheckoutOptions{given.format()}; });
+  if (!cache_dir.bytes.empty()) chosen.cache_dir = cache_dir.bytes;
+  return Bytes(holder.checkout(ref, chosen).string());
+}
+
 }  // namespace
 
 Value WatchHandle::advance(bool waiting) {
@@ -112,9 +121,9 @@ ModelHandle* PlaceHandle::reopen(const Value& reference) const {
 
 Tree* PlaceHandle::load(const std::string& ref, const Value& options) const {
   const auto chosen = Options::read(options, &Options::for_loading);
-  return new Tree{std::visit(
+  return new Tree{chosen.finish(std::visit(
       [&](const auto& held) { return held.load(ref, chosen.opening, chosen.select, chosen.subtree); },
-      place)};
+      place))};
 }
 
 Value PlaceHandle::metadata(const Value& version) const {
@@ -199,12 +208,17 @@ Value RemoteHandle::gc(const Value& options) const {
   return plain(remote().gc(Options::read(options, [](const Options& given) {
     RemoteGcOptions chosen{given.flag("dry_run")};
     chosen.grace = std::chrono::ceil<std::chrono::seconds>(given.duration("grace").value_or(chosen.grace));
+    chosen.repack = given.flag("repack", true);
     return chosen;
   })));
 }
 
 CacheHandle::CacheHandle(const RemoteHandle& remote, const Path& path, const Value& options)
     : PlaceHandle(Cache(remote.remote(), path.bytes, Options::read(options, for_caching))) {}
+
+Value CacheHandle::checkout(const std::string& ref, const Path& cache_dir, const Value& options) const {
+  return checkout_from(std::get<Cache>(place), ref, cache_dir, options);
+}
 
 StoreHandle::StoreHandle() : HistoryHandle(Store()) {}
 
@@ -242,9 +256,14 @@ Value StoreHandle::import_model(const Path& source, const std::string& name, con
   return plain(store().import_model(source.bytes, name, select, committing, taking));
 }
 
+Value StoreHandle::checkout(const std::string& ref, const Path& cache_dir, const Value& options) const {
+  return checkout_from(store(), ref, cache_dir, options);
+}
+
 Value StoreHandle::gc(const Value& options) const {
   return plain(store().gc(Options::read(options, [](const Options& given) {
-    return GcOptions{given.flag("dry_run"), given.duration("wait").value_or(GcOptions().wait)};
+    return GcOptions{given.flag("dry_run"), given.duration("wait").value_or(GcOptions().wait),
+                     given.flag("repack", true)};
   })));
 }
 

@@ -100,6 +100,9 @@ class CacheHandle : public PlaceHandle {
  public:
   /// An empty `path` means the default.
   CacheHandle(const RemoteHandle& remote, const Path& path, const Value& options);
+
+  /// An empty `cache_dir` means none.
+  Value checkout(const std::string& ref, const Path& cache_dir, const Value& options) const;
 };
 
 class StoreHandle : public HistoryHandle {
@@ -112,6 +115,8 @@ class StoreHandle : public HistoryHandle {
   Value derive(const std::string& base, const Value& tensors, const Value& metadata,
                const Value& options) const;
   Value import_model(const Path& source, const std::string& name, const Value& options) const;
+  /// An empty `cache_dir` means none.
+  Value checkout(const std::string& ref, const Path& cache_dir, const Value& options) const;
   Value gc(const Value& options) const;
   Value copy(const Value& refs, const StoreHandle& destination) const;
   Value push(const RemoteHandle& remote, const Value& refs, const Value& options) const;

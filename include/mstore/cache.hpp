@@ -9,7 +9,8 @@
 namespace mstore {
 
 struct CacheOptions {
-  /// The cap on the bytes of its chunks. Without one, nothing is evicted until the disk is nearly full.
+  /// The cap on the bytes of its chunks and checkouts. Without one, nothing is evicted until the disk is
+  /// nearly full.
   std::optional<std::uint64_t> max_bytes;
   /// Never ask the remote.
   bool offline = false;
@@ -37,6 +38,8 @@ class MSTORE_API Cache {
   Model open(const Ref& ref, const OpenOptions& options = {}) const;
   Value load(const Ref& ref, const OpenOptions& options = {}, const Globs& select = {},
              const std::string& subtree = "") const;
+  /// As `Store::checkout`. The copy counts towards the cap, and is evicted with its version.
+  std::filesystem::path checkout(const Ref& ref, const CheckoutOptions& options = {}) const;
   /// From the cache if the version is there, and else from the remote.
   Dict metadata(const Version& version) const;
   /// Each version has been fetched by the time that it is given.

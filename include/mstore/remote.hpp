@@ -16,6 +16,8 @@ struct RemoteGcOptions {
   bool dry_run = false;
   /// How long an object outlives its last use. It only spares slow pushes and pulls a retry: 0 is safe.
   std::chrono::seconds grace = std::chrono::hours(24);
+  /// False moves no chunk, and frees only packs that are wholly dead.
+  bool repack = true;
 };
 
 /// Models in a bucket or a folder, which stores push to and pull from. It needs no server of its own.

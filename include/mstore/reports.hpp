@@ -132,6 +132,8 @@ struct UsageReport {
   /// Every file of the store.
   std::uint64_t disk_bytes = 0;
   std::vector<NameUsage> names;
+  /// The part of `disk_bytes` that checkouts take.
+  std::uint64_t checkout_bytes = 0;
 };
 
 /// `stored_bytes` and `dead_bytes` count chunks as they are coded, and `disk_bytes` every object.

@@ -51,6 +51,15 @@ struct GcOptions {
   bool dry_run = false;
   /// How long to wait for other writers before throwing `ConflictError`.
   std::chrono::milliseconds wait{30000};
+  /// False copies no chunk, so it is quick and needs no room, but frees only segments that are wholly dead.
+  bool repack = true;
+};
+
+struct CheckoutOptions {
+  /// As for `export_model`. The default is a folder, unless the model came from one GGUF or ONNX file.
+  std::string format;
+  /// A folder to keep it in, in place of the store. `gc` and `usage` do not look there.
+  std::optional<std::filesystem::path> cache_dir;
 };
 
 struct PromoteOptions {
@@ -146,6 +155,10 @@ class MSTORE_API Store {
   std::vector<std::filesystem::path> export_model(const Ref& ref, const std::filesystem::path& destination,
                                                   const std::string& format = "",
                                                   const std::string& subtree = "") const;
+  /// The path of a read-only export, for tools that want one. It costs a copy, which is made once for each id
+  /// and format however many processes ask. It appears whole or not at all, and `gc` removes it once no
+  /// version has its id.
+  std::filesystem::path checkout(const Ref& ref, const CheckoutOptions& options = {}) const;
 
   /// Sorted. Empty if the store does not exist yet.
   std::vector<std::string> names() const;

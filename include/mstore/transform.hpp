@@ -16,6 +16,11 @@ MSTORE_API Value compact(const Value& tree);
 /// pages that cost nothing until they are written. A sparse composite keeps its indices.
 MSTORE_API Value zeros_like(const Value& tree);
 
+/// `tree` with its floats of 16 bits or more as `dtype`, which must be one of those too. Ties stay, and
+/// values are rounded to the nearest. Other tensors, those that are of `dtype` already and the parts of
+/// composites are not copied: they go on viewing the same memory.
+MSTORE_API Value cast(Value tree, DType dtype);
+
 /// The kind of `Composite` that `quantize` makes.
 inline constexpr std::string_view rowwise_int8 = "rowwise_int8";
 

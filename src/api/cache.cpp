@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <memory>
 
+#include "api/checkout.hpp"
 #include "api/part.hpp"
 #include "api/remote_access.hpp"
 #include "api/sources.hpp"
@@ -62,6 +63,22 @@ Value Cache::load(const Ref& ref, const OpenOptions& options, const Globs& selec
   if (options.verify && !model.verify(globs_within(model, subtree, select)).ok())
     return open(ref, options).tree(select, subtree);
   return model.tree(select, subtree);
+}
+
+std::filesystem::path Cache::checkout(const Ref& ref, const CheckoutOptions& options) const {
+  check_options(options);
+  const auto attempt = [&](bool verify) {
+    RemoteCache call = begin_call(*this, ref);
+    const Model model = call.open({.verify = verify});
+    return check_out(model, StoreDirectory(path_), options,
+                     [&](std::uint64_t bytes) { call.make_room_beside(model, bytes); });
+  };
+  try {
+    return attempt(false);
+  } catch (const CorruptError&) {
+    // The export has found damage, which this heals.
+    return attempt(true);
+  }
 }
 
 Dict Cache::metadata(const Version& version) const {

@@ -69,11 +69,7 @@ std::vector<std::string> write_as(const std::string& name, const Model& model,
     return {path};
   }
   const Format* format = format_named(name);
-  if (format == nullptr && name != "folder")
-    throw ArgumentError(
-        cat("there is no format ", quote(name), format_advice(), suggestion(name, written_formats())));
-  if (format != nullptr && format->write == nullptr)
-    throw UnsupportedError(cat("mstore does not write ", quote(name), format_advice()));
+  require_written_format(name);
   // Damage that got into a foreign file could never be found.
   if (source.digests() && !source.is_remote()) require_sound(model);
 
@@ -93,6 +89,15 @@ std::vector<std::string> write_as(const std::string& name, const Model& model,
 }
 
 }  // namespace
+
+void require_written_format(const std::string& name) {
+  const Format* format = format_named(name);
+  if (format == nullptr && name != "folder" && name != "mstore")
+    throw ArgumentError(
+        cat("there is no format ", quote(name), format_advice(), suggestion(name, written_formats())));
+  if (format != nullptr && format->write == nullptr)
+    throw UnsupportedError(cat("mstore does not write ", quote(name), format_advice()));
+}
 
 std::string save_file(const Value& tree, const std::filesystem::path& path, const Attachments& attachments,
                       bool durable) {

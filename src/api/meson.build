@@ -1,5 +1,6 @@
 sources = files(
   'cache.cpp',
+  'checkout.cpp',
   'derive.cpp',
   'files.cpp',
   'import.cpp',

@@ -90,11 +90,9 @@ Value plain(const NameUsage& usage) {
 }
 
 Value plain(const UsageReport& report) {
-  return Dict{{"logical_bytes", report.logical_bytes},
-              {"stored_bytes", report.stored_bytes},
-              {"dead_bytes", report.dead_bytes},
-              {"disk_bytes", report.disk_bytes},
-              {"names", plain(report.names)}};
+  return Dict{{"logical_bytes", report.logical_bytes}, {"stored_bytes", report.stored_bytes},
+              {"dead_bytes", report.dead_bytes},       {"disk_bytes", report.disk_bytes},
+              {"names", plain(report.names)},          {"checkout_bytes", report.checkout_bytes}};
 }
 
 Value plain(const RemoteUsageReport& report) {

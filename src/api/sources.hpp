@@ -23,6 +23,9 @@ bool has_checksums(const Model& model);
 void save_foreign(const Value& tree, const std::filesystem::path& path, const Attachments& attachments,
                   const std::string& format, bool has_metadata = false);
 
+/// Throws unless `export_model` writes a format of this name.
+void require_written_format(const std::string& name);
+
 /// Throws `CorruptError`, naming the damaged tensors, unless `Model::verify` finds none.
 void require_sound(const Model& model, const Globs& select = {});
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "api/checkout.hpp"
 #include "api/part.hpp"
 #include "api/sources.hpp"
 #include "arena/mapped_source.hpp"
@@ -105,6 +106,10 @@ std::vector<std::filesystem::path> Store::export_model(const Ref& ref,
                                                        const std::string& format,
                                                        const std::string& subtree) const {
   return mstore::export_model(open(ref), destination, format, subtree);
+}
+
+std::filesystem::path Store::checkout(const Ref& ref, const CheckoutOptions& options) const {
+  return check_out(open(ref), StoreDirectory(path_), options);
 }
 
 std::vector<std::string> Store::names() const {

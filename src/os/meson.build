@@ -5,6 +5,7 @@ sources = files(
   'file.cpp',
   'file_lock.cpp',
   'file_system.cpp',
+  'folder_tree.cpp',
   'gathered_reads.cpp',
   'mapping.cpp',
   'populate.cpp',

@@ -66,8 +66,9 @@ bool StoreDirectory::exists() const {
                             "or imported by its path"));
     }
     // Another process may be making the store at this moment.
-    const std::set<std::string> ours = {"arena",  "manifests", "refs",   "locks",   "tmp",
-                                        "format", "index.db",  "hashes", "remotes", "lost+found"};
+    const std::set<std::string> ours = {"arena",   "manifests", "refs",      "locks",
+                                        "tmp",     "format",    "index.db",  "hashes",
+                                        "remotes", "checkouts", "lost+found"};
     for (const std::string& name : os::list_directory(root_)) {
       if (!ours.contains(name) && !name.starts_with('.')) {
         throw FormatError(cat(quote(root_), " is not a store: it holds ", quote(name),

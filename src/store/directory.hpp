@@ -24,7 +24,8 @@ class StoreDirectory {
   std::string refs() const { return root_ + "/refs"; }
   std::string locks() const { return root_ + "/locks"; }
   std::string tmp() const { return root_ + "/tmp"; }
-  /// These two may be deleted at any time.
+  /// These three may be deleted at any time.
+  std::string checkouts() const { return root_ + "/checkouts"; }
   std::string hashes() const { return root_ + "/hashes"; }
   std::string remotes() const { return root_ + "/remotes"; }
   std::string index() const { return root_ + "/index.db"; }

@@ -1,4 +1,5 @@
 sources = files(
+  'checkouts.cpp',
   'chunk_hashes.cpp',
   'commit.cpp',
   'directory.cpp',
@@ -16,6 +17,7 @@ sources = files(
   'transaction.cpp',
   'upkeep/census.cpp',
   'upkeep/gc.cpp',
+  'upkeep/kinship.cpp',
   'upkeep/relocation.cpp',
   'upkeep/usage.cpp',
   'upkeep/verify.cpp',

@@ -16,6 +16,7 @@
 #include "base/text.hpp"
 #include "os/file_lock.hpp"
 #include "os/small_file.hpp"
+#include "store/checkouts.hpp"
 #include "store/commit.hpp"
 #include "store/upkeep/gc.hpp"
 
@@ -119,19 +120,30 @@ void CappedStore::make_room_for(const Catalog& catalog, const std::string& title
   const std::string purpose = cat(catalog.id.hex(), " ", cap_.bytes);
   if (os::read_small_file(fetching_note()) == purpose) return;
 
-  const std::uint64_t temporary = FolderSize(store_.tmp()).bytes;
-  std::error_code unknown;
-  if (const std::filesystem::space_info disk = std::filesystem::space(store_.root(), unknown);
-      !unknown && disk.capacity > 0) {
-    const std::uint64_t room = disk.available + FolderSize(store_.arena()).bytes + temporary;
-    if (needed > room)
-      throw SystemError(ENOSPC, cat("fit the ", needed, " bytes of ", quote(title), " into"), store_.root());
-    goal.bytes = std::min(goal.bytes, room - std::min({disk.capacity / 20, disk_reserve, room - needed}));
-  }
-
-  goal.litter = temporary;
+  goal.bytes = limit_for(needed, quote(title));
+  goal.litter = FolderSize(store_.tmp()).bytes;
   reach(goal, false);
   os::replace_small_file(store_.file_system(), fetching_note(), purpose);
+}
+
+void CappedStore::make_room_beside(const Digest& kept, std::uint64_t bytes) const {
+  const std::uint64_t limit = limit_for(bytes, "a checkout");
+  reach({.bytes = limit - std::min(limit, bytes), .kept = kept}, false);
+}
+
+std::uint64_t CappedStore::held_bytes() const {
+  return FolderSize(store_.arena()).bytes + Checkouts(store_.checkouts(), store_.context()).total_size();
+}
+
+/// The cap, or less on a disk that is nearly full. It refuses what would not fit there even alone.
+std::uint64_t CappedStore::limit_for(std::uint64_t needed, const std::string& what) const {
+  std::error_code unknown;
+  const std::filesystem::space_info disk = std::filesystem::space(store_.root(), unknown);
+  if (unknown || disk.capacity == 0) return cap_.bytes;
+  const std::uint64_t room = disk.available + held_bytes() + FolderSize(store_.tmp()).bytes;
+  if (needed > room)
+    throw SystemError(ENOSPC, cat("fit the ", needed, " bytes of ", what, " into"), store_.root());
+  return std::min(cap_.bytes, room - std::min({disk.capacity / 20, disk_reserve, room - needed}));
 }
 
 void CappedStore::trim_around(const Digest& kept, const std::optional<Digest>& base) const {
@@ -147,7 +159,7 @@ void CappedStore::trim_around(const Digest& kept, const std::optional<Digest>& b
 }
 
 void CappedStore::reach(const Goal& goal, bool must_sweep) const {
-  std::uint64_t at_most = FolderSize(store_.arena()).bytes + goal.litter;
+  std::uint64_t at_most = held_bytes() + goal.litter;
   for (const auto& chunk : goal.incoming) at_most += chunk.second;
   if (!must_sweep && at_most <= goal.bytes && store_.name_hashes().size() <= cap_.models) return;
 
@@ -171,7 +183,7 @@ void CappedStore::reach(const Goal& goal, bool must_sweep) const {
     evict(doomed, inventory);
     // Joined, the models could no longer be freed one by one.
     collect_garbage(store_, {}, SmallSegments::leave, inventory.segments_to_squeeze(goal.bytes));
-    if (FolderSize(store_.arena()).bytes + inventory.missing_bytes() <= goal.bytes) return;
+    if (held_bytes() + inventory.missing_bytes() <= goal.bytes) return;
   }
 }
 

@@ -21,7 +21,7 @@
 namespace mstore {
 
 struct Cap {
-  /// Of chunks, dead ones too.
+  /// Of chunks, dead ones too, and checkouts.
   std::uint64_t bytes = UINT64_MAX;
   std::size_t models = SIZE_MAX;
   /// Only names that start with this are evicted.
@@ -63,6 +63,8 @@ class CappedStore {
   /// The rest need the lock. `base` is evicted last. It refuses a model that cannot fit before it evicts any.
   void make_room_for(const Catalog& catalog, const std::string& title,
                      const std::optional<Digest>& base) const;
+  /// For a checkout of `kept`. The two stay even if they alone pass the cap.
+  void make_room_beside(const Digest& kept, std::uint64_t bytes) const;
   /// After a fill. `kept` stays even if it alone passes the cap, and a failure is only a warning.
   void trim_around(const Digest& kept, const std::optional<Digest>& base = {}) const;
   void erase(const std::string& name, const std::function<bool(const Commit&)>& is_doomed) const;
@@ -79,6 +81,8 @@ class CappedStore {
 
   std::string fetching_note() const { return store_.root() + "/.fetching"; }
   std::string stamp(const std::string& id) const;
+  std::uint64_t held_bytes() const;
+  std::uint64_t limit_for(std::uint64_t needed, const std::string& what) const;
   void reach(const Goal& goal, bool must_sweep) const;
   std::vector<Digest> victims(const Inventory& inventory, const Goal& goal) const;
   void evict(const std::map<Digest, Inventory::Entry>& doomed, const Inventory& inventory) const;

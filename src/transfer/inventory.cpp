@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "arena/segment.hpp"
+#include "store/checkouts.hpp"
 #include "store/snapshot.hpp"
 
 namespace mstore {
@@ -32,11 +33,16 @@ ChunkLengths chunk_lengths(const Catalog& catalog) {
 }
 
 Inventory::Inventory(StoreDirectory store, ChunkLengths incoming)
-    : store_(std::move(store)), incoming_(std::move(incoming)) {
+    : store_(std::move(store)),
+      incoming_(std::move(incoming)),
+      checkouts_(Checkouts(store_.checkouts(), store_.context()).sizes()) {
   for (const auto& chunk : incoming_) missing_bytes_ += chunk.second;
   for (const Digest& segment : store_.segment_ids()) segments_[segment].held = bytes_held_by(store_, segment);
   for (const Digest& hash : store_.name_hashes()) count_history(hash);
-  for (auto& [id, entry] : models_) entry.broken = !count_model(id, 1);
+  for (auto& [id, entry] : models_) {
+    entry.broken = !count_model(id, 1);
+    live_bytes_ += checkouts_[id];
+  }
 }
 
 void Inventory::count_history(const Digest& name_hash) {
@@ -78,12 +84,14 @@ void Inventory::count_chunk(const Location& place, const ChunkRecord& chunk, int
 
 void Inventory::forget(const Digest& model) {
   if (!models_.at(model).broken) count_model(model, -1);
+  live_bytes_ -= checkouts_[model];
   models_.erase(model);
 }
 
 std::uint64_t Inventory::bytes_now() const {
   std::uint64_t bytes = live_bytes();
   for (const auto& segment : segments_) bytes += segment.second.dead();
+  for (const auto& [id, size] : checkouts_) bytes += models_.contains(id) ? 0 : size;
   return bytes;
 }
 

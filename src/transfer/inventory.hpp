@@ -17,8 +17,8 @@ using ChunkLengths = std::unordered_map<Digest, std::uint32_t>;
 
 ChunkLengths chunk_lengths(const Catalog& catalog);
 
-/// What a store's models occupy, and would once some of them were gone and one more had come. Unlike a
-/// `Census` it goes on past damage. It changes no file.
+/// What a store's models occupy with their checkouts, and would once some of them were gone and one more had
+/// come. Unlike a `Census` it goes on past damage. It changes no file.
 class Inventory {
  public:
   struct Entry {
@@ -60,6 +60,7 @@ class Inventory {
   std::map<Digest, Entry> models_;
   std::vector<std::string> broken_histories_;
   std::map<Digest, Space> segments_;
+  std::map<Digest, std::uint64_t> checkouts_;
   std::unordered_map<Location, std::int64_t> users_;
   /// Of the incoming chunks.
   std::unordered_map<Digest, std::int64_t> copies_;

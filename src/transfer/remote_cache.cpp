@@ -89,6 +89,10 @@ Model RemoteCache::open(const OpenOptions& options) {
   return persisting(attempt, [&](const Error& error) { return is_passing(error); });
 }
 
+void RemoteCache::make_room_beside(const Model& model, std::uint64_t bytes) const {
+  capped_.alone([&] { capped_.make_room_beside(Digest::parse(model.id()).value(), bytes); });
+}
+
 Version RemoteCache::look() {
   std::optional<Version> version = offline_ || is_pinned() ? known() : std::nullopt;
   if (!version && offline_) refuse_offline();

@@ -29,6 +29,8 @@ class RemoteCache {
 
   Version resolve();
   Model open(const OpenOptions& options);
+  /// Evicts other models, for a checkout of one that `open` gave.
+  void make_room_beside(const Model& model, std::uint64_t bytes) const;
 
   /// What the remote says now, in one request if nothing has changed; or what is known, if that will do.
   Version look();

@@ -1,4 +1,5 @@
 sources = files(
+  'cast.cpp',
   'rearrange.cpp',
   'rowwise.cpp',
 )

@@ -13,6 +13,7 @@
 #include "tensor/layout.hpp"
 #include "tensor/memory.hpp"
 #include "tensor/numbers.hpp"
+#include "transform/wide_floats.hpp"
 #include "tree/names.hpp"
 
 namespace mstore {
@@ -43,10 +44,6 @@ struct Rows {
   std::size_t length;
   std::size_t per_block;
 };
-
-bool is_wide_float(DType dtype) {
-  return info(dtype).kind == DTypeKind::floating && info(dtype).bits >= 16;
-}
 
 /// Elements in C order as float32: in place if they lie so already, else in `scratch`.
 std::span<const float> floats_of(const TensorView& tensor, std::size_t first, std::size_t count,

@@ -15,7 +15,7 @@ my %CALLS = (
     q{} => 'as_dtype compact convert convert_quantized dequantize dtype import load_file open_file progress '
         . 'quantize save_file to_float zeros_like',
     Bytes     => 'new',
-    Cache     => 'load max_bytes new offline open path remote resolve watch',
+    Cache     => 'checkout load max_bytes new offline open path remote resolve watch',
     Composite => 'attrs kind new parts',
     DType     => 'new',
     Error     => 'errno message path',
@@ -27,8 +27,8 @@ my %CALLS = (
     Record => 'args form items new pairs state type',
     Remote => 'diff export_model gc load location log names new open promote prune remove resolve rollback seal tag '
         . 'untag usage verify watch',
-    Store => 'copy copy_with_report derive diff export_model follow gc import_model load log names new open path '
-        . 'promote prune pull push remove resolve rollback save seal tag untag usage verify watch writer',
+    Store => 'checkout copy copy_with_report derive diff export_model follow gc import_model load log names new open '
+        . 'path promote prune pull push remove resolve rollback save seal tag untag usage verify watch writer',
     Values      => q{},
     Version     => 'bytes_added created id metadata name number ref tags',
     Watch       => 'next poll',
@@ -61,17 +61,18 @@ my $saving = 'metadata files graph tags expect';
 # Each call, what it takes before its options, and the options.
 for my $row (
     [ 'save_file',           'tree path',    'metadata files graph durable' ],
-    [ 'load_file',           'path',         'mode verify select subtree' ],
+    [ 'load_file',           'path',         'mode verify select subtree dtype' ],
     [ 'open_file',           'path',         'mode verify' ],
     [ 'convert',             'from to',      'format select exclude subtree' ],
     [ 'convert_quantized',   'from to',      'format select exclude subtree' ],
     [ 'Store::save',         'self name x',  $saving ],
     [ 'Store::writer',       'self name',    $saving ],
     [ 'Store::derive',       'self base',    "name tensors delete $saving" ],
-    [ 'Store::load',         'self ref',     'mode verify select subtree' ],
+    [ 'Store::load',         'self ref',     'mode verify select subtree dtype' ],
     [ 'Store::open',         'self ref',     'mode verify' ],
     [ 'Store::import_model', 'self from to', 'select exclude subtree metadata tags expect' ],
     [ 'Store::export_model', 'self ref to',  'format subtree' ],
+    [ 'Store::checkout',     'self ref',     'format cache_dir' ],
     [ 'Store::remove',       'self ref',     'all' ],
     [ 'Store::prune',        'self name',    'keep older_than dry_run' ],
     [ 'Store::tag',          'self ref tag', 'expect' ],
@@ -80,9 +81,9 @@ for my $row (
     [ 'Store::push',         'self to refs', 'all base compress expect' ],
     [ 'Store::pull',         'self at refs', 'all name verify' ],
     [ 'Store::follow',       'self at ref',  'all name verify interval on_pull' ],
-    [ 'Remote::gc',          'remote',       'dry_run grace' ],
+    [ 'Remote::gc',          'remote',       'dry_run grace repack' ],
     [ 'Cache::new',          'class remote', 'path max_bytes offline' ],
-    [ 'Store::gc',           'self',         'dry_run wait' ],
+    [ 'Store::gc',           'self',         'dry_run wait repack' ],
     [ 'Store::diff',         'self old new', 'sizes' ],
     [ 'Model::tree',         'model',        'select subtree' ],
     [ 'Model::verify',       'model',        'select' ],

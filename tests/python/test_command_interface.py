@@ -12,21 +12,23 @@ import mstore
 ROOT = Path(__file__).resolve().parents[2]
 PAGE = (ROOT / "docs/command.md").read_text()
 COMMON = {"-h", "--help", "--store", "--json"}
-LOCAL = {"import", "derive", "convert", "cp", "push", "pull"}
+LOCAL = {"import", "derive", "convert", "cp", "push", "pull", "tree"}
 OUTPUT = "--subtree --format --epoch --symbol-path --params-path --keep-amp-cast --deduplicate"
 COMMANDS = {
     "inspect TARGET": "--filter --all --stats --dot",
     "import SOURCE NAME": "--select --exclude --subtree --metadata --tag --expect",
     "derive BASE [NAME]": "--tensors --delete --metadata --file --graph --tag --expect",
     "export REF OUT": OUTPUT,
+    "checkout REF": "--format --cache-dir",
     "convert IN OUT": f"{OUTPUT} --select --exclude --quantize",
     "cp REF... OTHER_STORE": "",
     "push REMOTE REF...": "--all --base --no-base --raw --expect",
     "pull REMOTE REF...": "--all --as --verify --follow --interval",
     "ls": "",
     "log NAME": "",
-    "diff A B": "--sizes",
+    "diff A B": "--sizes --all",
     "du": "",
+    "tree": "",
     "verify [TARGET]": "",
     "cat REF FILE": "",
     "seal REF": "",
@@ -36,7 +38,7 @@ COMMANDS = {
     "rollback NAME:TAG": "",
     "rm REF": "--all",
     "prune NAME --keep N": "--keep --older-than -n --dry-run",
-    "gc": "-n --dry-run --wait --grace",
+    "gc": "-n --dry-run --wait --grace --no-repack",
 }
 NAMES = [synopsis.split()[0] for synopsis in COMMANDS]
 
@@ -53,7 +55,7 @@ TENSOR = "name dtype shape strides nbytes storage offset tied_to compacted frame
 TRANSFER = "moved_bytes moved_bytes_each raw_bytes logical_bytes moved_tags requests bases " + under(
     "versions", VERSION
 )
-USAGE = "logical_bytes stored_bytes dead_bytes disk_bytes " + under(
+USAGE = "logical_bytes stored_bytes dead_bytes disk_bytes checkout_bytes " + under(
     "names", "name versions logical_bytes exclusive_bytes freeable_bytes"
 )
 JSON_KEYS = {
@@ -76,6 +78,8 @@ JSON_KEYS = {
         ]
     ),
     "du": USAGE,
+    "tree": "name parent versions stored_bytes exclusive_bytes " + under("shares", "name shared_bytes"),
+    "checkout m:v1": "path",
     "--remote remote du": f"{USAGE} raw_bytes coded_bytes",
     "push remote m": TRANSFER,
     "pull remote m --as copy": TRANSFER,
@@ -161,6 +165,20 @@ def test_completion_offers_the_names_of_the_side_that_is_read(cli, store, tmp_pa
     assert complete("push", "") == complete("pull", "") == complete("log", "--remote", "") == []
 
 
+def test_completion_offers_tags_and_numbers_after_a_colon(cli, store, tmp_path):
+    store.save("org/m", {}, tags=["live", "a b"])
+    store.save("org/m", {"n": 1}, tags="latest")
+    assert sorted(complete("checkout", "org/m", ":")) == [r"a\ b", "latest", "live", "v1", "v2"]
+    assert complete("checkout", "org/m", ":", "li") == ["live"]
+    assert complete("promote", "org/m", ":", "v2", "--expect", "org/m", ":", "v") == ["v2", "v1"]
+    # As when the user has taken the colon out of COMP_WORDBREAKS.
+    assert complete("checkout", "org/m:li") == ["org/m:live"]
+    assert complete("promote", "org/m", ":", "v2", "l") == complete("untag", "org/m", "l") == ["latest", "live"]
+    assert complete("checkout", "missing", ":") == complete("export", "org/m", "o") == []
+    cli("push", remote := tmp_path / "remote", "org/m:live")
+    assert complete("pull", remote, "org/m", ":", "l") == ["live"]
+
+
 def keys_of(value, prefix=""):
     if isinstance(value, list):
         return {key for item in value for key in keys_of(item, prefix)}
@@ -178,6 +196,8 @@ def test_json_has_the_promised_keys_and_the_page_names_them(cli, store, tmp_path
     store.save("m", {"w": np.eye(2)}, graph=mstore.Graph([mstore.GraphNode("null", "w")], [(0, 0)]))
     if "remote" in line:
         cli("push", "remote", "m")
+    if line == "tree":
+        store.derive("m", "child")
     if "rollback" in line:
         cli("promote", "m", "first")
     report = cli(*line.split(), "--json", status=int(line.startswith(("diff", "verify"))))

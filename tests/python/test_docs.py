@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import subprocess
 
 import pytest
 from snippets import ROOT, Runner, parse
@@ -25,6 +26,8 @@ def run_page(page, scratch, build_dir):
 )
 def test_every_snippet_runs(page, tmp_path, build_dir):
     run_page(page, tmp_path, build_dir)
+    # A checkout is read-only.
+    subprocess.run(["chmod", "-R", "u+w", tmp_path], check=True)
     shutil.rmtree(tmp_path)
 
 

@@ -19,6 +19,10 @@ def beside(file):
     return native.RemoteHandle(file.with_name("remote"))
 
 
+def cache(file, out):
+    return native.CacheHandle(beside(file), out, {})
+
+
 #: Each takes a store's handle, a file, a path that is free, and options.
 CALLS = {
     "StoreHandle.save": lambda store, file, out, options: store.save("new", TREE, None, options),
@@ -28,6 +32,8 @@ CALLS = {
     "PlaceHandle.open": lambda store, file, out, options: store.open("m", options),
     "PlaceHandle.load": lambda store, file, out, options: store.load("m", options),
     "HistoryHandle.export_model": lambda store, file, out, options: store.export_model("m", out, options),
+    "StoreHandle.checkout": lambda store, file, out, options: store.checkout("m", "", options),
+    "CacheHandle.checkout": lambda store, file, out, options: cache(file, out).checkout("pushed", "", options),
     "StoreHandle.gc": lambda store, file, out, options: store.gc(options),
     "StoreHandle.push": lambda store, file, out, options: store.push(native.RemoteHandle(out), "m", options),
     "StoreHandle.pull": lambda store, file, out, options: store.pull(beside(file), "pushed", options),

@@ -130,6 +130,13 @@ def a_seal(store, scratch):
 
 
 @fills
+def a_checkout(store, scratch):
+    tree = {"w": noise(999, 33)}
+    store.checkout(store.save("checked-out", tree))
+    yield "checked-out", fingerprint(tree)
+
+
+@fills
 def garbage_for_release_1(store, scratch):
     store.remove(store.save("removed", [noise(MIB, 22)]))
     yield from ()

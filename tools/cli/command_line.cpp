@@ -232,10 +232,13 @@ class Grammar {
     command("ls", run_ls, Where::anywhere, "List the store's models", "--store /data/models ls");
     command("log NAME", run_log, Where::anywhere, "List a model's versions, newest first", "log gpt2",
             {{"NAME", "A model's name"}});
-    command("diff A B", run_diff, Where::anywhere, "Show what differs between two models",
-            "diff gpt2:v1 gpt2:best --sizes", {{"A", "A file, a folder or a ref"}, {"B", "Another"}})
-        .add_flag("--sizes", arguments.sizes, "Read the changed tensors, and say how far each has moved");
+    CLI::App& diff =
+        command("diff A B", run_diff, Where::anywhere, "Show what differs between two models",
+                "diff gpt2:v1 gpt2:best --sizes", {{"A", "A file, a folder or a ref"}, {"B", "Another"}});
+    diff.add_flag("--sizes", arguments.sizes, "Read the changed tensors, and say how far each has moved");
+    diff.add_flag("--all", arguments.all, "One row for each name, with nothing folded");
     command("du", run_du, Where::anywhere, "Show how much space each name takes", "du --json");
+    command("tree", run_tree, Where::local, "Show which models share bytes with which", "tree");
     command("verify [TARGET]", run_verify, Where::anywhere, "Check every byte against its hash",
             "verify gpt2:best")
         .add_option("TARGET", arguments.target, "A file, a folder, a ref or a store; by default, everything")
@@ -274,6 +277,16 @@ class Grammar {
         command("export REF OUT", run_export, Where::anywhere, "Write a version as a file or a folder",
                 "export gpt2:best gpt2.safetensors",
                 {{"REF", "The version"}, {"OUT", "A file, which is replaced, or a new or empty folder"}}));
+    CLI::App& checkout = command("checkout REF", run_checkout, Where::anywhere,
+                                 "Print the path of a read-only copy, made once", "checkout gpt2:live",
+                                 {{"REF", "The version"}});
+    checkout
+        .add_option("--format", arguments.format,
+                    "By default a folder, unless it came from one GGUF or ONNX file")
+        ->type_name("FORMAT");
+    checkout
+        .add_option("--cache-dir", arguments.cache_dir, "Keep the copy here, where gc and du do not look")
+        ->type_name("DIR");
     CLI::App& convert =
         command("convert IN OUT", run_convert, Where::local, "Write a file or a folder in another format",
                 "convert model.safetensors model.mstore",
@@ -355,6 +368,7 @@ class Grammar {
   void add_upkeep() {
     CLI::App& gc = command("gc", run_gc, Where::anywhere, "Free the bytes that no version uses", "gc -n");
     gc.add_flag("-n,--dry-run", arguments.dry_run, "Only say what it would free");
+    gc.add_flag("--no-repack", arguments.no_repack, "Copy nothing, and free only what is wholly unused");
     add_count(gc, "--wait", arguments.wait_seconds, "How long to wait for other writers; 30 by default")
         ->type_name("SECONDS");
     add_duration(gc, "--grace", arguments.grace, BareNumber::seconds,

@@ -90,6 +90,7 @@ std::string remote_refusal(const std::string& command) {
     return cat(command, " takes the remote as its first argument, with no --remote");
   const char* way_out = command == "cp"        ? "use push or pull"
                         : command == "convert" ? "use export"
+                        : command == "tree"    ? "use du, or pull into a store"
                         : command == "import"  ? "import into a store, then push"
                                                : "pull the base, derive from it, then push";
   return cat(command, " does not work on a remote; ", way_out);
@@ -101,7 +102,8 @@ Hint likely_mistake(const std::string& command, const Arguments& arguments) {
   const auto is_ref = [&](const std::string& word) { return version_named(arguments, word).has_value(); };
   const bool takes_path = command == "import" || command == "convert";
   const bool takes_ref = command == "export" || command == "tag" || command == "derive" ||
-                         command == "promote" || command == "cat" || command == "seal";
+                         command == "promote" || command == "cat" || command == "seal" ||
+                         command == "checkout";
 
   if ((takes_path || command == "inspect") && names_store(first))
     return cat("to use that store, write --store ", quote(first));

@@ -14,6 +14,7 @@
 #include "model/record_list.hpp"
 #include "model/source.hpp"
 #include "store/upkeep/usage.hpp"
+#include "table.hpp"
 #include "targets.hpp"
 #include "tensor/layout.hpp"
 #include "terminal.hpp"

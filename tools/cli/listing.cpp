@@ -5,6 +5,7 @@
 #include "commands.hpp"
 #include "console.hpp"
 #include "reporting.hpp"
+#include "table.hpp"
 #include "targets.hpp"
 
 namespace mstore::cli {
@@ -39,29 +40,14 @@ std::vector<Summary> summarise(const Place& place) {
   return summaries;
 }
 
-void add_changes(Table& table, const std::string& kind, const NameChanges& changes,
-                 const std::vector<ChangeSize>& sizes = {}) {
-  for (const std::string& name : changes.added) table.add({{"+", Style::green}, kind, name});
-  for (const std::string& name : changes.removed) table.add({{"-", Style::red}, kind, name});
-  auto size = sizes.begin();
-  for (const std::string& name : changes.changed) {
-    std::string detail;
-    if (size != sizes.end() && size->name == name) {
-      detail = cat(count_text(size->changed_elements), " of ", count_text(size->elements), " elements, max ",
-                   number_text(size->max_abs), ", relative ", number_text(size->relative));
-      ++size;
-    }
-    table.add({{"~", Style::yellow}, kind, name, detail});
-  }
-}
-
 std::string stored_text(const UsageReport& usage) {
   return cat(size_text(usage.stored_bytes), " stored",
              usage.dead_bytes > 0 ? cat(" (", size_text(usage.dead_bytes), " of it dead)") : "");
 }
 
 std::string totals_text(const UsageReport& usage) {
-  return cat(stored_text(usage), ", ", size_text(usage.disk_bytes), " on disk");
+  return cat(stored_text(usage), ", ", size_text(usage.disk_bytes), " on disk",
+             usage.checkout_bytes > 0 ? cat(" (", size_text(usage.checkout_bytes), " of it checkouts)") : "");
 }
 
 std::string totals_text(const RemoteUsageReport& usage) {
@@ -83,7 +69,8 @@ int report_usage(const Arguments& arguments, const Usage& usage) {
                size_text(name.freeable_bytes)});
   }
   table.print();
-  print(cat("\n", size_text(usage.logical_bytes), " logical, ", totals_text(usage)));
+  print("");
+  print_wrapped(cat(size_text(usage.logical_bytes), " logical, ", totals_text(usage)));
   return fine;
 }
 
@@ -129,25 +116,6 @@ int run_log(const Arguments& arguments) {
   }
   table.print();
   return fine;
-}
-
-int run_diff(const Arguments& arguments) {
-  const DiffReport report = diff(open_target(arguments, arguments.first),
-                                 open_target(arguments, arguments.second), arguments.sizes);
-  if (as_json(arguments, report)) return report.same() ? fine : failed;
-  if (report.same()) {
-    print(report.identical ? "identical"
-                           : "the same contents; only order, ties, layout or leaf kinds differ");
-    return fine;
-  }
-  Table table("llll");
-  add_changes(table, "tensor", report.tensors, report.sizes);
-  add_changes(table, "value", report.values);
-  add_changes(table, "metadata", report.metadata);
-  add_changes(table, "file", report.files);
-  if (report.graph_changed) table.add({{"~", Style::yellow}, "graph", "", ""});
-  table.print();
-  return failed;
 }
 
 int run_du(const Arguments& arguments) {

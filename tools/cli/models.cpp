@@ -8,8 +8,10 @@
 #include "commands.hpp"
 #include "formats/io/input.hpp"
 #include "formats/mxnet/checkpoint.hpp"
+#include "mstore/cache.hpp"
 #include "mstore/files.hpp"
 #include "reporting.hpp"
+#include "table.hpp"
 #include "targets.hpp"
 
 namespace mstore::cli {
@@ -116,6 +118,20 @@ int run_export(const Arguments& arguments) {
     return place.export_model(arguments.first, destination(arguments), arguments.format, arguments.subtree);
   });
   return report_paths(arguments, written);
+}
+
+int run_checkout(const Arguments& arguments) {
+  const CheckoutOptions options{arguments.format, arguments.cache_dir};
+  const std::string path = arguments.remote
+                               ? Cache(remote_at(*arguments.remote)).checkout(arguments.first, options)
+                               : arguments.store().checkout(arguments.first, options);
+  if (arguments.json) {
+    print_json(Dict{{"path", path}});
+  } else {
+    // Escaped, it would name nothing.
+    print_bytes(path + "\n");
+  }
+  return fine;
 }
 
 int run_convert(const Arguments& arguments) {

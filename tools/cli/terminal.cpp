@@ -33,10 +33,6 @@ void write_output(std::string_view bytes) {
   std::fwrite(bytes.data(), 1, bytes.size(), stdout);
 }
 
-std::size_t width_of(const std::string& text) {
-  return static_cast<std::size_t>(std::ranges::count_if(text, [](char c) { return (c & 0xc0) != 0x80; }));
-}
-
 std::string formatted(const char* format, int precision, double value) {
   std::array<char, 64> text{};
   std::snprintf(text.data(), text.size(), format, precision, value);
@@ -102,6 +98,13 @@ void flush_output() {
   throw SystemError(code, "write", "standard output");
 }
 
+std::optional<std::size_t> output_columns() {
+  if (::isatty(STDOUT_FILENO) == 0) return {};
+  winsize size{};
+  if (::ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) != 0 || size.ws_col == 0) return 80;
+  return std::max<std::size_t>(size.ws_col, 8);
+}
+
 std::size_t bar_columns() {
   static const bool visible = is_terminal(STDERR_FILENO);
   if (!visible) return 0;
@@ -162,35 +165,6 @@ std::string time_text(std::chrono::system_clock::time_point time) {
   std::array<char, 64> text{};
   std::strftime(text.data(), text.size(), "%Y-%m-%d %H:%M:%S", &local);
   return text.data();
-}
-
-void Table::heading(const std::vector<std::string>& titles) {
-  std::vector<Cell>& row = rows_.emplace_back();
-  for (const std::string& title : titles) row.emplace_back(title, Style::dim);
-}
-
-void Table::add(std::vector<Cell> cells) {
-  for (Cell& cell : cells) cell.text = printable(cell.text);
-  rows_.push_back(std::move(cells));
-}
-
-void Table::print() const {
-  // One very long cell must not push every other row's columns off the screen.
-  constexpr std::size_t widest = 80;
-  std::vector<std::size_t> widths(alignments_.size());
-  for (const std::vector<Cell>& row : rows_) {
-    for (std::size_t i = 0; i < row.size(); ++i)
-      widths[i] = std::clamp(width_of(row[i].text), widths[i], widest);
-  }
-  for (const std::vector<Cell>& row : rows_) {
-    std::string line;
-    for (std::size_t i = 0; i < row.size(); ++i) {
-      const std::string padding(widths[i] - std::min(widths[i], width_of(row[i].text)), ' ');
-      const std::string text = styled(row[i].text, row[i].style);
-      line += alignments_[i] == 'r' ? cat(padding, text, "  ") : cat(text, padding, "  ");
-    }
-    cli::print(line.substr(0, line.find_last_not_of(' ') + 1));
-  }
 }
 
 }  // namespace mstore::cli

@@ -2,9 +2,9 @@
 
 #include <chrono>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "mstore/value.hpp"
 
@@ -23,6 +23,9 @@ void print_json_line(const Value& value);
 void print_bytes(std::string_view bytes);
 /// Throws if any output has been lost.
 void flush_output();
+
+/// Empty unless standard output is a terminal.
+std::optional<std::size_t> output_columns();
 
 /// How long the line of a progress bar may be; 0 if standard error is no terminal.
 std::size_t bar_columns();
@@ -44,28 +47,5 @@ std::string count_text(std::uint64_t count);
 std::string counted(std::uint64_t count, const std::string& noun);
 std::string number_text(double value);
 std::string time_text(std::chrono::system_clock::time_point time);
-
-/// Rows of cells in aligned columns. It escapes the cells.
-class Table {
- public:
-  struct Cell {
-    Cell(std::string content, Style look = Style::plain) : text(std::move(content)), style(look) {}
-    Cell(const char* content) : text(content) {}
-
-    std::string text;
-    Style style = Style::plain;
-  };
-
-  /// One letter for each column: 'l' or 'r'.
-  explicit Table(std::string alignments) : alignments_(std::move(alignments)) {}
-
-  void heading(const std::vector<std::string>& titles);
-  void add(std::vector<Cell> cells);
-  void print() const;
-
- private:
-  std::string alignments_;
-  std::vector<std::vector<Cell>> rows_;
-};
 
 }  // namespace mstore::cli

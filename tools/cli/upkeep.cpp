@@ -30,7 +30,7 @@ VerifyReport verify_target(const Arguments& arguments) {
 
 GcReport collect_store(const Arguments& arguments) {
   if (arguments.grace) throw ArgumentError("--grace needs --remote; a store's gc frees the bytes at once");
-  GcOptions options{.dry_run = arguments.dry_run};
+  GcOptions options{.dry_run = arguments.dry_run, .repack = !arguments.no_repack};
   if (arguments.wait_seconds) options.wait = std::chrono::seconds(*arguments.wait_seconds);
   require_place(arguments);
   return arguments.store().gc(options);
@@ -38,7 +38,7 @@ GcReport collect_store(const Arguments& arguments) {
 
 GcReport collect_remote(const Arguments& arguments) {
   if (arguments.wait_seconds) throw ArgumentError("a remote's gc waits for nobody; leave out --wait");
-  RemoteGcOptions options{.dry_run = arguments.dry_run};
+  RemoteGcOptions options{.dry_run = arguments.dry_run, .repack = !arguments.no_repack};
   if (arguments.grace) options.grace = std::chrono::ceil<std::chrono::seconds>(*arguments.grace);
   require_place(arguments);
   return remote_at(*arguments.remote).gc(options);

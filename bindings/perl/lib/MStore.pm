@@ -34,7 +34,7 @@ sub save_file ( $tree, $path, @pairs ) {
 }
 
 sub load_file ( $path, @pairs ) {
-    return MStore::Native::load_file( path_text($path), opening( \@pairs, qw(select subtree) ) )->unpack( {} );
+    return MStore::Native::load_file( path_text($path), opening( \@pairs, qw(select subtree dtype) ) )->unpack( {} );
 }
 
 sub open_file ( $path, @pairs ) {
@@ -166,6 +166,9 @@ a write.
 
 C<subtree> gives only what has that flat name, such as C<state_dict>, and C<select> then goes by the names within
 it. If nothing has that name, it gives the keys that go on from it with C</> or C<.>, less that prefix.
+
+C<dtype>, such as C<float32>, converts the floats of 16 bits or more that have another. Those are then copies; the
+other tensors, and the parts of composites, stay as they are.
 
 =head2 open_file
 

@@ -48,7 +48,7 @@ from mstore._watch import Watch
 
 __version__: str = _library.library_version()
 
-_SUBMODULES = ("mxnet", "numpy", "onnx", "ops", "spark", "torch", "transformers")
+_SUBMODULES = ("diffusers", "mxnet", "numpy", "onnx", "ops", "sentence_transformers", "spark", "torch", "transformers")
 
 
 def __getattr__(name: str) -> _Module:

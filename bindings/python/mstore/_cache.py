@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from mstore._native import PathLike, native
-from mstore._place import Place
+from mstore._place import Local
 from mstore._remote import Remote, as_remote
 
 
@@ -15,7 +15,7 @@ def _whole(size: Any) -> int:
     return int(size) if isinstance(size, float) and size.is_integer() else operator.index(size)
 
 
-class Cache(Place):
+class Cache(Local):
     """Mapped models from a remote, fetched once however many threads and processes ask.
 
     `path` is its folder; the default is one for this remote under $MSTORE_CACHE, or else $XDG_CACHE_HOME/mstore.

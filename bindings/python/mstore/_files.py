@@ -7,7 +7,7 @@ from mstore._errors import ArgumentError
 from mstore._graph import Graph, packed
 from mstore._loader import Loader, Types
 from mstore._model import Model, model_from
-from mstore._native import Framework, Mode, PathLike, Strings, decoded, listed, native
+from mstore._native import Framework, Mode, PathLike, Strings, decoded, dtype_name, listed, native
 from mstore._reports import QuantizeReport, quantize_report
 
 
@@ -42,11 +42,13 @@ def load_file(
     verify: bool = False,
     device: Any = None,
     subtree: str | None = None,
+    dtype: Any = None,
     types: Types = (),
 ) -> Any:
     """The tree in a file, a shard index or a folder of any supported format. See `Store.load`."""
     loader = Loader(framework, device, types)
     options = {"mode": mode, "select": listed(select), "verify": bool(verify), "subtree": subtree}
+    options["dtype"] = dtype_name(dtype)
     return native.load_file(path, options).unpack(loader)
 
 

@@ -134,6 +134,10 @@ def lower(value: Any) -> tuple[Any, ...]:
             return torch_leaves.lower(value, dtype_code)
         if (record := torch_records.record_of(value)) is not None:
             return _lower_record(record)
+    if (jax := sys.modules.get("jax")) is not None and isinstance(value, jax.Array):
+        from mstore._jax.arrays import from_jax
+
+        return "value", from_jax(value)
     from mstore._objects import plainer
 
     if (simpler := plainer(value, _is_held)) is not None:

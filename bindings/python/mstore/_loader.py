@@ -1,12 +1,13 @@
 """What a load makes of tensors."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, TypeAlias
 
 from mstore._errors import ArgumentError
 from mstore._native import Framework
 
-_IS_TORCH = {None: None, "numpy": False, "np": False, "torch": True, "pt": True}
+_IS_TORCH = {None: None, "numpy": False, "np": False, "torch": True, "pt": True, "jax": False}
 #: Classes, or classes by the names that they were saved under.
 Types: TypeAlias = type | Iterable[type] | Mapping[str, type]
 
@@ -25,12 +26,17 @@ def _by_name(types: Types) -> dict[str, type]:
 
 
 class Loader:
-    """The native module reads `torch`, `device`, `types` and `cache`, and calls `place`."""
+    """The native module reads `torch`, `device`, `types` and `cache`, and calls `place` and `to_jax`."""
 
     def __init__(self, framework: Framework, device: Any = None, types: Types = ()) -> None:
         if framework not in _IS_TORCH:
-            raise ArgumentError(f"there is no framework {framework!r}; choose 'numpy' or 'torch'")
+            raise ArgumentError(f"there is no framework {framework!r}; choose 'numpy', 'torch' or 'jax'")
         self.torch = _IS_TORCH[framework]
+        self.to_jax: Any = None
+        if framework == "jax":
+            from mstore._jax.arrays import device_named, to_jax
+
+            self.to_jax, device = partial(to_jax, device=device_named(device)), None
         self.device = None if device is None or str(device).partition(":")[0] == "cpu" else device
         if self.device is not None and self.torch is False:
             raise ArgumentError(f"NumPy has no device {device!r}; use framework='torch'")

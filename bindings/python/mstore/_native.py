@@ -16,7 +16,7 @@ with warnings.catch_warnings():
     native: Any = importlib.import_module("mstore._swig")
 
 PathLike: TypeAlias = "str | bytes | os.PathLike[str] | os.PathLike[bytes]"
-Framework: TypeAlias = Literal["numpy", "np", "torch", "pt"] | None
+Framework: TypeAlias = Literal["numpy", "np", "torch", "pt", "jax"] | None
 Mode: TypeAlias = Literal["private", "readonly", "copy"]
 Strings: TypeAlias = str | Iterable[str]
 #: A number is seconds.
@@ -39,6 +39,18 @@ def seconds(duration: object, name: str) -> float | None:
     if isinstance(duration, bool) or not isinstance(duration, Real):
         raise ArgumentError(f"{name!r} must be seconds or a timedelta, not {type(duration).__name__}")
     return float(duration)
+
+
+def dtype_name(dtype: Any) -> str | None:
+    """For a name, or a dtype of NumPy, torch or JAX."""
+    if dtype is None or isinstance(dtype, str) or str(dtype).startswith("torch."):
+        return None if dtype is None else str(dtype).removeprefix("torch.")
+    import numpy as np
+
+    try:
+        return str(np.dtype(dtype).name)
+    except TypeError:
+        raise ArgumentError(f"'dtype' must be a dtype or its name, such as 'bfloat16', not {dtype!r}") from None
 
 
 def decoded(paths: Iterable[bytes]) -> list[str]:

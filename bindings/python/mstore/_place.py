@@ -1,11 +1,12 @@
 """What stores, remotes and caches have in common."""
 
 import operator
+import os
 from typing import Any, Literal, TypeAlias
 
 from mstore._loader import Loader, Types
 from mstore._model import Model, model_from
-from mstore._native import Duration, Framework, Mode, PathLike, Strings, decoded, listed, seconds
+from mstore._native import Duration, Framework, Mode, PathLike, Strings, decoded, dtype_name, listed, seconds
 from mstore._reports import DiffReport, VerifyReport, diff_report, verify_report
 from mstore._version import Home, Ref, Version, identity, ref_text, version_from
 from mstore._watch import Watch, watch_from
@@ -52,6 +53,7 @@ class Place:
         verify: bool = False,
         device: Any = None,
         subtree: str | None = None,
+        dtype: Any = None,
         types: Types = (),
     ) -> Any:
         """The saved tree, with tensors that view a store's or a cache's files. A remote fetches them into memory.
@@ -62,11 +64,18 @@ class Place:
         `subtree` gives only what has that flat name, such as "state_dict", and `select` then goes by the names within
         it. If nothing has that name, it gives the keys that go on from it with "/" or ".", less that prefix.
 
+        `dtype` converts the floats of 16 bits or more that have another, keeping ties. Those are then copies; the
+        other tensors, and the parts of sparse and quantised ones, stay as they are.
+
+        With `framework="jax"`, `device` is JAX's, or a sharding. On the CPU, a tensor that is contiguous and starts its
+        storage is not copied.
+
         A dataclass, an Enum or a pickle's object loads as a `Record`, unless its class is in `types`. For a class
         that has moved or was renamed, pass a dict: `{"__main__.Config": Config}`.
         """
         loader = Loader(framework, device, types)
         options = {"mode": mode, "select": listed(select), "verify": bool(verify), "subtree": subtree}
+        options["dtype"] = dtype_name(dtype)
         return self._handle.load(ref_text(ref), options).unpack(loader)
 
     def open(self, ref: Ref, *, framework: Framework = None, mode: Mode = "private", verify: bool = False) -> Model:
@@ -78,6 +87,20 @@ class Place:
         """Iterates over the version that `ref` names now, and then each change. A cache has fetched it first."""
         handle = self._handle.watch(ref_text(ref), {"interval": seconds(interval, "interval")})
         return watch_from(handle, str(ref), self._home)
+
+
+class Local(Place):
+    """A store or a cache."""
+
+    def checkout(self, ref: Ref, *, format: str | None = None, cache_dir: "PathLike | None" = None) -> str:
+        """The path of a read-only export, for tools that want one. It costs a copy, made once for each id and format.
+
+        The default is a folder, unless the model came from one GGUF or ONNX file. It appears whole or not at all,
+        however many processes ask, and `gc` or a cache's eviction removes it with its version. `cache_dir` keeps it in
+        a folder of yours instead, where `gc` and `usage` do not look.
+        """
+        folder = "" if cache_dir is None else os.fspath(cache_dir) or "."
+        return os.fsdecode(self._handle.checkout(ref_text(ref), folder, {"format": format}))
 
 
 class History(Place):

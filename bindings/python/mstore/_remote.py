@@ -40,12 +40,14 @@ class Remote(History):
     def __reduce__(self) -> tuple[Any, ...]:
         return Remote, (self._location,)
 
-    def gc(self, *, dry_run: bool = False, grace: Duration = timedelta(hours=24)) -> GcReport:
+    def gc(self, *, dry_run: bool = False, grace: Duration = timedelta(hours=24), repack: bool = True) -> GcReport:
         """Deletes what no version has needed for the length of `grace`, a timedelta or seconds.
 
         It takes no lock. The grace only spares slow pushes and pulls a retry, so 0 is safe. Packs count as segments.
+        Without `repack` it moves no chunk, and frees only packs that are wholly dead.
         """
-        return GcReport(**self._handle.gc({"dry_run": bool(dry_run), "grace": seconds(grace, "grace")}))
+        options = {"dry_run": bool(dry_run), "grace": seconds(grace, "grace"), "repack": bool(repack)}
+        return GcReport(**self._handle.gc(options))
 
     def usage(self) -> RemoteUsageReport:
         return usage_report(self._handle.usage(), RemoteUsageReport)

@@ -126,6 +126,8 @@ class UsageReport:
     #: Every file of the store.
     disk_bytes: int
     names: list[NameUsage]
+    #: The part of `disk_bytes` that checkouts take.
+    checkout_bytes: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from mstore._graph import Graph, packed
 from mstore._model import Model
 from mstore._native import Duration, PathLike, Strings, listed, native, seconds
 from mstore._place import Expect as Expect
-from mstore._place import History, Place, expecting
+from mstore._place import History, Local, Place, expecting
 from mstore._remote import Remote, as_remote
 from mstore._reports import GcReport, TransferReport, UsageReport, transfer_report, usage_report
 from mstore._version import Home, Ref, Version, ref_text, ref_texts, version_from
@@ -72,7 +72,7 @@ class Writer:
             self.commit()
 
 
-class Store(History):
+class Store(History, Local):
     """A directory of named, versioned models that share their bytes. The first save creates it.
 
     Any number of threads and processes may use one store. A ref is NAME, NAME:TAG, NAME:vN,
@@ -179,9 +179,13 @@ class Store(History):
         options = _commit_options(tags, expect) | taking
         return self._kept(self._handle.import_model(source, name, options))
 
-    def gc(self, *, dry_run: bool = False, wait: Duration = 30.0) -> GcReport:
-        """Frees what no version uses, and heals what it can. It waits `wait` seconds for other writers."""
-        return GcReport(**self._handle.gc({"dry_run": bool(dry_run), "wait": seconds(wait, "wait")}))
+    def gc(self, *, dry_run: bool = False, wait: Duration = 30.0, repack: bool = True) -> GcReport:
+        """Frees what no version uses, and heals what it can. It waits `wait` seconds for other writers.
+
+        Without `repack` it copies no chunk, so it is quick and needs no room, but frees only wholly dead segments.
+        """
+        options = {"dry_run": bool(dry_run), "wait": seconds(wait, "wait"), "repack": bool(repack)}
+        return GcReport(**self._handle.gc(options))
 
     def usage(self) -> UsageReport:
         return usage_report(self._handle.usage(), UsageReport)

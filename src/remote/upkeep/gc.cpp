@@ -103,7 +103,7 @@ class RemoteCollector {
     std::unordered_map<Key, std::uint64_t> live_bytes;
     for (const auto& [place, live] : survey_.live) live_bytes[place.first] += live.piece.length;
     const auto is_wasteful = [&](const Key& pack) {
-      return 2 * live_bytes[pack] < survey_.holdings.packs().at(pack).table_offset;
+      return options_.repack && 2 * live_bytes[pack] < survey_.holdings.packs().at(pack).table_offset;
     };
     std::vector<Piece> movers;
     for (const auto& [place, live] : survey_.live) {

@@ -6,6 +6,7 @@
 
 #include "arena/budget.hpp"
 #include "base/report.hpp"
+#include "store/checkouts.hpp"
 #include "store/chunk_hashes.hpp"
 #include "store/index.hpp"
 #include "store/locks.hpp"
@@ -58,8 +59,13 @@ std::vector<std::string> find_litter(const StoreDirectory& store, const Census& 
   return paths;
 }
 
+std::uint64_t sweep_checkouts(const StoreDirectory& store, const Census& census, bool dry_run) {
+  return Checkouts(store.checkouts(), store.context())
+      .sweep([&](const Digest& id) { return census.models.contains(id); }, dry_run);
+}
+
 /// Like a reader it takes no lock.
-GcReport estimate(const StoreDirectory& store, std::uint64_t small_size) {
+GcReport estimate(const StoreDirectory& store, std::uint64_t small_size, bool repack) {
   store.require_refs();
   Census census = Census::take(store);
   const Moves moves = plan_merges(store, census);
@@ -70,9 +76,9 @@ GcReport estimate(const StoreDirectory& store, std::uint64_t small_size) {
     if (!census.live.contains(move.to) && revived.insert(move.to).second)
       census.segments.at(move.to.segment).live_bytes += length;
   }
-  GcReport report{.healed_chunks = count_forced(moves)};
+  GcReport report{.freed_bytes = sweep_checkouts(store, census, true), .healed_chunks = count_forced(moves)};
   const bool tmp_is_litter = !os::list_directory(store.tmp()).empty() && !is_being_changed(store);
-  const std::set<Digest> repacked = segments_to_repack(census, small_size);
+  const std::set<Digest> repacked = repack ? segments_to_repack(census, small_size) : std::set<Digest>();
   for (const std::string& path : find_litter(store, census, tmp_is_litter))
     report.freed_bytes += size_of(path);
   for (const auto& [id, tally] : census.segments) {
@@ -96,7 +102,7 @@ class Collector {
             const std::set<Digest>& also_repack)
       : store_(store), lock_(store, wait), small_size_(small_size), also_repack_(also_repack) {}
 
-  GcReport run() {
+  GcReport run(bool may_repack) {
     // A writer may have been killed between a rename and its sync, and the old ref could then come back.
     store_.file_system().sync_directory(store_.refs());
     census_ = Census::take(store_);
@@ -105,11 +111,12 @@ class Collector {
     // This also settles a manifest that a killed writer or gc replaced, whose old segments now look dead.
     store_.file_system().sync_directory(store_.manifests());
     remove_dead_segments(merges);
+    report_.freed_bytes += sweep_checkouts(store_, census_, false);
 
     try {
       if (apply_moves(store_, census_, merges)) recount();
       report_.healed_chunks = count_forced(merges);
-      repack();
+      if (may_repack) repack();
     } catch (const SystemError& error) {
       if (error.code() != ENOSPC && error.code() != EDQUOT) throw;
       report_warning("the disk is full, so gc stopped repacking; free some space and run it again");
@@ -237,8 +244,8 @@ GcReport collect_garbage(const StoreDirectory& store, const GcOptions& options, 
                          const std::set<Digest>& also_repack) {
   if (!store.exists()) return {};
   const std::uint64_t small_size = small == SmallSegments::join ? store.context().segment_size() / 64 : 0;
-  return options.dry_run ? estimate(store, small_size)
-                         : Collector(store, options.wait, small_size, also_repack).run();
+  return options.dry_run ? estimate(store, small_size, options.repack)
+                         : Collector(store, options.wait, small_size, also_repack).run(options.repack);
 }
 
 }  // namespace mstore

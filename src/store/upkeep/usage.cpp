@@ -4,6 +4,7 @@
 #include <set>
 #include <unordered_set>
 
+#include "store/checkouts.hpp"
 #include "store/snapshot.hpp"
 #include "store/upkeep/census.hpp"
 
@@ -53,6 +54,8 @@ UsageReport measure_usage(const StoreDirectory& store) {
        {store.root(), store.arena(), store.manifests(), store.refs(), store.tmp()}) {
     report.disk_bytes += bytes_under(directory);
   }
+  report.checkout_bytes = Checkouts(store.checkouts(), store.context()).total_size();
+  report.disk_bytes += report.checkout_bytes;
   return report;
 }
 

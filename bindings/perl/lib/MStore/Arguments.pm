@@ -14,7 +14,7 @@ use MStore::Values ();
 
 our @EXPORT_OK = qw(attachments is_a is_ndarray name_text name_texts opening options packed_graph path_text refuse);
 
-my %FLAG   = map { $_ => 1 } qw(all compress deduplicate dry_run durable offline remove_amp_cast sizes verify);
+my %FLAG   = map { $_ => 1 } qw(all compress deduplicate dry_run durable offline remove_amp_cast repack sizes verify);
 my %NUMBER = map { $_ => 1 } qw(epoch grace interval keep max_bytes older_than wait);
 
 sub unimport ($) {
@@ -65,6 +65,7 @@ sub opening ( $pairs, @more ) {
     if ( ( $given->{mode} // q{} ) eq 'readonly' ) {
         MStore::UnsupportedError->_throw(q{PDL crashes on writing to read-only memory; use mode => 'private'});
     }
+    $given->{dtype} = "$given->{dtype}" if blessed $given->{dtype};
     return $given;
 }
 

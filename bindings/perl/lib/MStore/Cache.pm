@@ -27,6 +27,8 @@ sub remote    ($self) { return $self->{settings}[0] }
 sub max_bytes ($self) { return $self->{settings}[1] }
 sub offline   ($self) { return !!$self->{settings}[2] }
 
+sub checkout ( $self, $ref, @pairs ) { return $self->_checkout( $ref, @pairs ) }
+
 no MStore::Arguments;
 
 1;
@@ -62,6 +64,10 @@ if they must.
 Touches nothing. Without C<$path>, the folder is one for this remote under C<$MSTORE_CACHE>, or else under F<mstore> in
 C<$XDG_CACHE_HOME>.
 
+=head2 checkout
+
+As L<MStore::Store/checkout>. The copy counts towards the cap, and is evicted with its version.
+
 =head2 remote
 
 The L<MStore::Remote>.
@@ -72,8 +78,8 @@ The cache's absolute path.
 
 =head2 max_bytes
 
-The cap on the bytes of its chunks. A larger model is refused. Without a cap, nothing is evicted until the disk is
-nearly full.
+The cap on the bytes of its chunks and checkouts. A larger model is refused. Without a cap, nothing is evicted until
+the disk is nearly full.
 
 =head2 offline
 

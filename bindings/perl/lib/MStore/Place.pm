@@ -4,7 +4,7 @@ use v5.36;
 
 use Scalar::Util qw(blessed);
 
-use MStore::Arguments qw(name_text opening options);
+use MStore::Arguments qw(name_text opening options path_text);
 use MStore::Model     ();
 use MStore::Version   ();
 use MStore::Watch     ();
@@ -37,10 +37,16 @@ sub _transfer_report ( $self, $fields ) {
     return { $fields->%*, versions => [ $self->_versions( $fields->{versions} ) ] };
 }
 
+sub _checkout ( $self, $ref, @pairs ) {
+    my $given  = options( \@pairs, qw(format cache_dir) );
+    my $folder = path_text( delete $given->{cache_dir} ) // q{};
+    return $self->_handle->checkout( name_text($ref), $folder, $given )->$*;
+}
+
 sub resolve ( $self, $ref ) { return $self->_version( $self->_handle->resolve( name_text($ref) ) ) }
 
 sub load ( $self, $ref, @pairs ) {
-    return $self->_handle->load( name_text($ref), opening( \@pairs, qw(select subtree) ) )->unpack( {} );
+    return $self->_handle->load( name_text($ref), opening( \@pairs, qw(select subtree dtype) ) )->unpack( {} );
 }
 
 sub open ( $self, $ref, @pairs ) {

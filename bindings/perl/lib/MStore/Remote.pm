@@ -22,7 +22,7 @@ sub _from       ( $class, $remote ) { return is_a( $remote, __PACKAGE__ ) ? $rem
 sub _new_handle ($self)             { return MStore::Native::RemoteHandle->new( $self->{url} // $self->{path} ) }
 
 sub location ($self)           { return $self->{path} }
-sub gc       ( $self, @pairs ) { return $self->_handle->gc( options( \@pairs, qw(dry_run grace) ) ) }
+sub gc       ( $self, @pairs ) { return $self->_handle->gc( options( \@pairs, qw(dry_run grace repack) ) ) }
 
 no MStore::Arguments;
 
@@ -73,7 +73,7 @@ An L<MStore::Model> that fetches each tensor, or range of L<rows|MStore::Model/r
 
 =head2 gc
 
-    my $report = $remote->gc( dry_run => 0, grace => 86400 );
+    my $report = $remote->gc( dry_run => 0, grace => 86400, repack => 1 );
 
 Deletes what no version has needed for C<grace> seconds. It takes no lock. The grace only spares slow pushes and pulls
 a retry, so 0 is safe. The report is that of L<MStore::Store/gc>, and counts packs as segments.

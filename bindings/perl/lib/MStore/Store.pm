@@ -48,7 +48,9 @@ sub import_model ( $self, $source, $name, @pairs ) {
     return $self->_version( $self->_handle->import_model( path_text($source), $name, $given ) )->_kept;
 }
 
-sub gc ( $self, @pairs ) { return $self->_handle->gc( options( \@pairs, qw(dry_run wait) ) ) }
+sub checkout ( $self, $ref, @pairs ) { return $self->_checkout( $ref, @pairs ) }
+
+sub gc ( $self, @pairs ) { return $self->_handle->gc( options( \@pairs, qw(dry_run wait repack) ) ) }
 
 sub copy ( $self, $refs, $destination ) {
     return $self->copy_with_report( $refs, $destination )->{versions}->@*;
@@ -168,6 +170,14 @@ keeps that folder's files. C<metadata> is set on top of the source's own.
 
 Returns every path written. What the format cannot hold is an error, or a warning with an C<MStore::LossWarning>.
 
+=head2 checkout
+
+    my $path = $store->checkout( $ref, format => 'gguf', cache_dir => $folder );
+
+The path of a read-only export, for tools that want one. It costs a copy, made once for each id and format, which L</gc>
+removes with its version. The default is a folder, unless the model came from one GGUF or ONNX file. C<cache_dir> keeps
+it in a folder of yours instead, where L</gc> and L</usage> do not look.
+
 =head2 names
 
 A sorted list of the models' names.
@@ -232,10 +242,11 @@ C<dry_run> only says what would go.
 
 =head2 gc
 
-    my $report = $store->gc( dry_run => 0, wait => 30 );
+    my $report = $store->gc( dry_run => 0, wait => 30, repack => 1 );
 
 Frees what no version uses, and heals what it can. It waits C<wait> seconds for other writers. The report has
-C<freed_bytes>, C<dead_bytes>, C<removed_segments>, C<repacked_segments> and C<healed_chunks>.
+C<freed_bytes>, C<dead_bytes>, C<removed_segments>, C<repacked_segments> and C<healed_chunks>. Without C<repack> it
+copies no chunk, and frees only segments that are wholly dead.
 
 =head2 verify
 
@@ -254,7 +265,8 @@ reads the changed tensors to say how far each has moved.
 
 =head2 usage
 
-C<logical_bytes>, C<stored_bytes>, C<dead_bytes>, C<disk_bytes>, and C<names>, an array with a hash for each name.
+C<logical_bytes>, C<stored_bytes>, C<dead_bytes>, C<disk_bytes>, its part C<checkout_bytes>, and C<names>, an array
+with a hash for each name.
 
 =head2 copy
 

@@ -1,0 +1,1 @@
+"""What `framework="jax"` is made of."""
