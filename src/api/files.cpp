@@ -69,7 +69,6 @@ std::vector<std::string> write_as(const std::string& name, const Model& model,
     return {path};
   }
   const Format* format = format_named(name);
-  require_written_format(name);
   // Damage that got into a foreign file could never be found.
   if (source.digests() && !source.is_remote()) require_sound(model);
 
@@ -135,9 +134,14 @@ Value load_file(const std::filesystem::path& path, const OpenOptions& options, c
   return model.tree(select, subtree);
 }
 
+void check_export(const std::filesystem::path& destination, const std::string& format) {
+  os::refuse_url(destination.native());
+  require_written_format(format.empty() ? implied_format(destination) : format);
+}
+
 std::vector<std::filesystem::path> export_model(const Model& model, const std::filesystem::path& destination,
                                                 const std::string& format, const std::string& subtree) {
-  os::refuse_url(destination.native());
+  check_export(destination, format);
   const std::string chosen = format.empty() ? implied_format(destination) : format;
   const std::vector<std::string> written = write_as(chosen, part_of(model, subtree), destination);
   return {written.begin(), written.end()};

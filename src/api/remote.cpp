@@ -2,11 +2,12 @@
 
 #include "api/part.hpp"
 #include "api/remote_access.hpp"
+#include "api/sources.hpp"
 #include "arena/mapped_source.hpp"
 #include "base/arithmetic.hpp"
+#include "base/report.hpp"
 #include "base/text.hpp"
 #include "mstore/files.hpp"
-#include "os/url.hpp"
 #include "remote/commit.hpp"
 #include "remote/remote_source.hpp"
 #include "remote/upkeep/upkeep.hpp"
@@ -97,7 +98,7 @@ std::vector<std::filesystem::path> Remote::export_model(const Ref& ref,
                                                         const std::filesystem::path& destination,
                                                         const std::string& format,
                                                         const std::string& subtree) const {
-  os::refuse_url(destination.native());
+  check_export(destination, format);
   const net::Call call;
   const Version version = state_->client.resolve(call, ref.text());
   const std::string pinned =
@@ -170,9 +171,16 @@ Version Remote::rollback(const std::string& name, const std::string& tag) const 
 
 std::vector<Version> Remote::remove(const Ref& ref, bool all) const {
   const ParsedRef parsed = edit::parse_removal(ref, all);
-  return change_remote_history(*this, parsed.name, [&](remote::RemoteHistory& history) {
-    return edit::remove(history.versions, history.unsealed(parsed), all);
-  });
+  try {
+    return change_remote_history(*this, parsed.name, [&](remote::RemoteHistory& history) {
+      return edit::remove(history.versions, history.unsealed(parsed), all);
+    });
+  } catch (const CorruptError&) {
+    if (!all) throw;
+  }
+  remote::give_up_history(net::Call(), state_->client, parsed.name);
+  report_warning(cat("the history of ", quote(parsed.name), " could not be read, and has been given up"));
+  return {};
 }
 
 std::vector<Version> Remote::prune(const std::string& name, std::size_t keep,

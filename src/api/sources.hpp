@@ -29,6 +29,9 @@ void require_written_format(const std::string& name);
 /// Throws `CorruptError`, naming the damaged tensors, unless `Model::verify` finds none.
 void require_sound(const Model& model, const Globs& select = {});
 
+/// Throws what `export_model` would for this destination and format, whatever the model.
+void check_export(const std::filesystem::path& destination, const std::string& format);
+
 bool is_store(const std::string& directory);
 
 std::vector<StorageData> storages_of(const Source& source);

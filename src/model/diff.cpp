@@ -81,23 +81,48 @@ std::optional<std::span<const Digest>> digests_of(const Source& source, std::uin
                           chunk_count(end) - first);
 }
 
-/// Decided by the manifests, unless a changed chunk also holds other tensors or the layouts differ.
-bool same_tensor(Source& a, std::uint32_t a_entry, Source& b, std::uint32_t b_entry) {
+/// Empty if the manifests cannot tell: the layouts differ, or each changed chunk also holds other bytes.
+std::optional<bool> same_by_digests(const Source& a, std::uint32_t a_entry, const Source& b,
+                                    std::uint32_t b_entry) {
   const TensorRecord left = a.description().tensor(a.description().entry(a_entry).tensor());
   const TensorRecord right = b.description().tensor(b.description().entry(b_entry).tensor());
   if (left.dtype != right.dtype || !std::ranges::equal(left.shape, right.shape)) return false;
-  if (left.offset == right.offset && std::ranges::equal(left.strides, right.strides)) {
-    const Extent extent = checked_extent(left.dtype, left.shape, left.strides).value_or(Extent());
-    const std::uint64_t begin = left.offset - static_cast<std::uint64_t>(-extent.low);
-    const std::uint64_t end = left.offset + static_cast<std::uint64_t>(extent.high);
-    const auto x = digests_of(a, left.storage, begin, end);
-    const auto y = digests_of(b, right.storage, begin, end);
-    if (x && y && std::ranges::equal(*x, *y)) return true;
-    if (x && y && a.description().storage(left.storage).tensors() == 1 &&
-        b.description().storage(right.storage).tensors() == 1)
-      return false;
+  if (left.offset != right.offset || !std::ranges::equal(left.strides, right.strides)) return {};
+  const Extent extent = checked_extent(left.dtype, left.shape, left.strides).value_or(Extent());
+  const std::uint64_t begin = left.offset - static_cast<std::uint64_t>(-extent.low);
+  const std::uint64_t end = left.offset + static_cast<std::uint64_t>(extent.high);
+  const auto x = digests_of(a, left.storage, begin, end);
+  const auto y = digests_of(b, right.storage, begin, end);
+  if (!x || !y) return {};
+  if (std::ranges::equal(*x, *y)) return true;
+  if (a.description().storage(left.storage).tensors() == 1 &&
+      b.description().storage(right.storage).tensors() == 1)
+    return false;
+  for (std::uint64_t chunk = chunk_count(begin);
+       is_contiguous(left.shape, left.strides) && chunk < end / chunk_size; ++chunk) {
+    if ((*x)[chunk - begin / chunk_size] != (*y)[chunk - begin / chunk_size]) return false;
   }
-  return Value(a.view(a_entry)) == Value(b.view(b_entry));
+  return {};
+}
+
+bool same_tensor(Source& a, std::uint32_t a_entry, Source& b, std::uint32_t b_entry) {
+  const std::optional<bool> same = same_by_digests(a, a_entry, b, b_entry);
+  return same ? *same : Value(a.view(a_entry)) == Value(b.view(b_entry));
+}
+
+/// All that the comparison will read of a remote's models, together.
+void fetch_compared(Source& a, Source& b, bool sizes) {
+  std::vector<std::uint32_t> left;
+  std::vector<std::uint32_t> right;
+  compare(tensors_of(a.description()), tensors_of(b.description()), [&](std::uint32_t x, std::uint32_t y) {
+    const std::optional<bool> same = same_by_digests(a, x, b, y);
+    if (same && (*same || !sizes)) return true;
+    left.push_back(x);
+    right.push_back(y);
+    return true;
+  });
+  a.fetch_entries(left);
+  b.fetch_entries(right);
 }
 
 bool same_file(const Source& a, std::uint32_t a_storage, const Source& b, std::uint32_t b_storage) {
@@ -116,6 +141,7 @@ bool same_file(const Source& a, std::uint32_t a_storage, const Source& b, std::u
 DiffReport diff(const Model& a, const Model& b, bool sizes) {
   Source& left = *ModelAccess::source(a);
   Source& right = *ModelAccess::source(b);
+  if (left.is_remote() || right.is_remote()) fetch_compared(left, right, sizes);
   DiffReport report;
   report.tensors = compare(tensors_of(left.description()), tensors_of(right.description()),
                            [&](std::uint32_t x, std::uint32_t y) {

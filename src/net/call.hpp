@@ -21,6 +21,7 @@ class Call {
 
   /// Starts a stage of the progress. `activity` is a literal.
   void begin(const char* activity, std::uint64_t total = 0) const;
+  /// It wraps round, so a guess can be taken back.
   void expect(std::uint64_t more) const { shared_->total += more; }
   /// Negative for bytes that must be moved again.
   void advance(std::int64_t bytes) const { shared_->done += bytes; }

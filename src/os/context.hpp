@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -20,6 +21,8 @@ struct Environment {
   std::size_t most_runs = 4096;
   /// 0 for as many as this process may use.
   unsigned threads = 0;
+  /// A long push commits what it has sent this often, for whoever repeats it from another store.
+  std::chrono::seconds commit_interval{30};
 };
 
 /// Gives its environment to the calls that this thread starts while it lives. Scopes nest, as monitors do.

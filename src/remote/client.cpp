@@ -97,9 +97,19 @@ RemoteHistory Client::history(const Call& call, const Root& root, const std::str
   for (const auto memory = memory_.lock(); const auto& [key, known] : memory->histories) {
     if (key == reference.key && known.sum() == reference.sum) object = known;
   }
-  if (!object) object = Object::fetch(call, *backend_, Kind::history, reference);
-  note(reference.key, *object);
-  return RemoteHistory::decode(*object, name, location());
+  const auto advice = [&](const Error& error) {
+    return cat("the history of ", quote(name), " cannot be read: ", error.what(),
+               ". To give up its versions, remove the name with 'all' (--all)");
+  };
+  try {
+    if (!object) object = Object::fetch(call, *backend_, Kind::history, reference);
+    note(reference.key, *object);
+    return RemoteHistory::decode(*object, name, location());
+  } catch (const MissingObject& error) {
+    throw MissingObject(advice(error));
+  } catch (const CorruptError& error) {
+    throw CorruptError(advice(error));
+  }
 }
 
 RemoteHistory Client::require_history(const Call& call, const Root& root, const std::string& name) {

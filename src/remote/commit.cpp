@@ -70,9 +70,15 @@ bool holds_histories(const Call& call, Backend& backend) {
   return found;
 }
 
+[[noreturn]] void throw_missing_root(const Backend& backend) {
+  throw CorruptError(cat(quote(origin_of(backend, Root::key)),
+                         " is missing, though the remote holds models; ",
+                         "restore it from a copy, or empty the remote to give them up"));
+}
+
 void pause_before_attempt(const Call& call, int attempts, std::chrono::steady_clock::duration last_took) {
   const auto took = std::chrono::duration_cast<std::chrono::milliseconds>(last_took).count();
-  const auto longest = static_cast<std::uint64_t>(std::min<std::int64_t>((took + 2) * attempts / 2, 2000));
+  const auto longest = static_cast<std::uint64_t>(std::min<std::int64_t>((took + 2) * attempts / 2, 1000));
   call.pause(std::chrono::milliseconds(Digest::random().low % (longest + 1)));
 }
 
@@ -93,17 +99,19 @@ class Swap {
   bool run(RootPtr& latest) {
     const Object object = next_->encode();
     for (int refusals = 1;; ++refusals) {
-      std::exception_ptr failure;
+      std::optional<RemoteError> failure;
       try {
         if (const auto tag = client_.backend().put_if(call_, Root::key, object.bytes(), current_.tag)) {
           next_->tag = *tag;
           client_.note(latest = next_);
           return true;
         }
-      } catch (const RemoteError&) {
-        failure = std::current_exception();
+      } catch (const RemoteError& error) {
+        // A refusal such as 403 leaves no doubt.
+        if (error.status() / 100 == 4 && error.status() != 408 && !may_have_landed()) throw;
+        failure = error;
       }
-      const RootPtr found = read_back(failure);
+      const RootPtr found = read_back(failure.has_value());
       if (found->counter != current_.counter || found->identity != current_.identity) {
         const bool landed = has_landed_in(*found);
         latest = landed ? next_ : found;
@@ -111,7 +119,8 @@ class Swap {
         if (landed && found->counter == next_->counter) latest = found;
         return landed;
       }
-      if (failure) std::rethrow_exception(failure);
+      // The request may still be on its way.
+      if (failure) throw_in_doubt(*failure);
       if (refusals == most_idle_refusals) {
         throw RemoteError(
             cat("the server of ", quote(client_.backend().endpoint()), " keeps refusing to replace ",
@@ -124,13 +133,19 @@ class Swap {
   }
 
  private:
-  RootPtr read_back(const std::exception_ptr& failure) const {
+  [[noreturn]] static void throw_in_doubt(const RemoteError& error) {
+    throw RemoteError(cat(error.what(), ". The change may have been made all the same"), error.status(),
+                      error.code());
+  }
+
+  /// The back end may have sent it more than once.
+  bool may_have_landed() const { return has_landed_in(*read_back(true)); }
+
+  RootPtr read_back(bool after_a_failure) const {
     try {
-      return client_.require_root(failure ? call_.in_a_hurry() : call_);
+      return client_.require_root(after_a_failure ? call_.in_a_hurry() : call_);
     } catch (const RemoteError& error) {
-      throw RemoteError(
-          cat(error.what(), ". The change may have been made all the same; look before you undo it"),
-          error.status(), error.code());
+      throw_in_doubt(error);
     }
   }
 
@@ -156,6 +171,18 @@ void require_conditional_writes(const Call& call, Client& client, const Root& ro
   client.set_probed();
 }
 
+RootPtr require_root_for_upkeep(const Call& call, Client& client) {
+  if (RootPtr root = client.root(call)) return root;
+  bool orphaned = false;
+  try {
+    orphaned = holds_histories(call, client.backend());
+  } catch (const UnsupportedError&) {
+    // Plain HTTP has no listing.
+  }
+  if (orphaned && !client.root(call)) throw_missing_root(client.backend());
+  return client.require_root(call);
+}
+
 RootPtr create_remote(const Call& call, Client& client) {
   Backend& backend = client.backend();
   Root first{.identity = Digest::random(), .probed = {endpoint_hash(backend)}};
@@ -179,9 +206,7 @@ RootPtr create_remote(const Call& call, Client& client) {
   if (!orphaned)
     throw RemoteError(cat("the root of ", quote(client.location()), " could not be created; try again"));
   // Under a new root, gc would take all of them for litter.
-  throw CorruptError(cat(quote(origin_of(backend, Root::key)),
-                         " is missing, though the remote holds models; ",
-                         "restore it from a copy, or empty the remote to give them up"));
+  throw_missing_root(backend);
 }
 
 RootPtr commit(const Call& call, Client& client, RootPtr current, const Attempt& attempt) {
@@ -215,7 +240,17 @@ void enter_history(const Call& call, Client& client, Root& next, RemoteHistory& 
   const Object object = history.encode();
   const Reference reference = object.upload(call, client.backend(), Kind::history, next.floor);
   client.note(reference.key, object);
-  next.names[history.versions.name()] = {reference, history.versions.size()};
+  next.names[history.versions.name()] = {reference, history.versions.size(), history.versions.counter()};
+}
+
+void give_up_history(const Call& call, Client& client, const std::string& name) {
+  commit(call, client, client.require_root(call), [&](const Root& root) {
+    RemoteHistory empty = RemoteHistory::empty(name, client.location());
+    if (root.names.contains(name)) empty.versions.reserve_numbers(root.names.at(name).counter);
+    Root next = root;
+    enter_history(call, client, next, empty);
+    return next;
+  });
 }
 
 void change_history(const Call& call, Client& client, const std::string& name,

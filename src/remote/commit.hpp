@@ -12,6 +12,9 @@ namespace mstore::remote {
 /// Throws `UnsupportedError` if it does not.
 void require_conditional_writes(const Call& call, Client& client, const Root& root);
 
+/// As `Client::require_root`, but it tells a remote that has lost its root from one that never had any.
+RootPtr require_root_for_upkeep(const Call& call, Client& client);
+
 /// For a remote that had no root. Returns the new one, or that of a rival who came first.
 RootPtr create_remote(const Call& call, Client& client);
 
@@ -24,6 +27,9 @@ RootPtr commit(const Call& call, Client& client, RootPtr current, const Attempt&
 
 /// Uploads a history, and enters it in `next`.
 void enter_history(const Call& call, Client& client, Root& next, RemoteHistory& history);
+
+/// Replaces a history, unread, by one with no versions and the same counter.
+void give_up_history(const Call& call, Client& client, const std::string& name);
 
 /// Commits what `change` does to a history that has a version.
 void change_history(const Call& call, Client& client, const std::string& name,

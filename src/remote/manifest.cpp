@@ -2,7 +2,7 @@
 
 #include <zstd.h>
 
-#include <set>
+#include <map>
 
 #include "base/text.hpp"
 #include "model/model_id.hpp"
@@ -70,33 +70,46 @@ RemoteManifest RemoteManifest::decode(const Object& object) {
             "two of its chunks are made to look alike");
     manifest.hashes.push_back(piece.hash);
   }
-  std::set<std::uint32_t> seen;
-  for (const std::uint32_t pack : span_of<std::uint32_t>(table.ancestry(), object.origin())) {
-    require(pack < manifest.pieces.packs().size() && seen.insert(pack).second, "its tables disagree");
-    manifest.ancestry.push_back(manifest.pieces.packs()[pack]);
+  manifest.ancestry = copy_of<Ancestor>(table.ancestry(), object);
+  std::uint64_t table_bytes = 0;
+  for (const Ancestor& ancestor : manifest.ancestry) {
+    require(ancestor.pack < manifest.pieces.packs().size(), "its tables disagree");
+    table_bytes += manifest.pieces.packs()[ancestor.pack].table_size();
   }
+  require(table_bytes <= Object::most_bytes + firsts.size() * deepest_route * piece_overhead,
+          "its ancestry is out of all proportion");
   return manifest;
 }
 
-Object RemoteManifest::encode(const Catalog& catalog, std::span<const Sha256> hashes,
+Object RemoteManifest::encode(const Call& call, const Catalog& catalog, std::span<const Sha256> hashes,
                               const Holdings& holdings) {
   const std::vector<ChunkShape> shapes = catalog.shapes();
   const auto is_zero = [&](std::size_t i) { return is_zero_chunk(catalog.digests[i], shapes[i].length()); };
   PieceTableBuilder pieces;
-  std::set<std::uint32_t> ancestry;
-  const RouteRules rules{.on_ancestor = [&](const Piece& piece) {
-    ancestry.insert(pieces.add(holdings.packs().at(piece.pack)));
-  }};
+  std::map<std::uint32_t, Ancestor> ancestors;
+  std::uint32_t number = 0;
+  const auto note_ancestor = [&](const Piece& piece) -> Ancestor& {
+    const std::uint32_t pack = pieces.add(holdings.packs().at(piece.pack));
+    Ancestor& ancestor = ancestors.try_emplace(pack, Ancestor{pack, number}).first->second;
+    ancestor.last = number;
+    return ancestor;
+  };
   std::unordered_set<Sha256> listed;
-  for (std::size_t i = 0; i < shapes.size(); ++i) {
-    if (is_zero(i) || !listed.insert(hashes[i]).second) continue;
-    const std::optional<Route> route = cheapest_route(holdings, hashes[i], shapes[i].length(), rules);
+  for (; number < shapes.size(); ++number) {
+    if (number % 256 == 0) call.report();
+    if (is_zero(number)) continue;
+    const std::optional<Route> route =
+        cheapest_route(holdings, hashes[number], shapes[number].length(), {.on_ancestor = note_ancestor});
     if (!route) throw MissingObject(cat("the remote has lost a chunk of the model ", catalog.id.hex()));
+    for (const Piece& piece : std::span(route->pieces).subspan(1)) note_ancestor(piece).needed = 1;
+    if (!listed.insert(hashes[number]).second) continue;
     for (const Piece& piece : useful_pieces(holdings, *route)) {
       pieces.add(holdings.packs().at(piece.pack));
       pieces.add(piece);
     }
   }
+  std::vector<Ancestor> ancestry;
+  for (const auto& ancestor : ancestors) ancestry.push_back(ancestor.second);
 
   const std::string plain = catalog.encode();
   const std::string coded = compress_catalog(plain);
@@ -107,8 +120,7 @@ Object RemoteManifest::encode(const Catalog& catalog, std::span<const Sha256> ha
   for (std::size_t i = 0; i < shapes.size(); ++i)
     firsts.push_back(is_zero(i) ? no_piece : pieces.position_of(hashes[i]));
   const auto chunk_vector = write_vector<std::uint32_t>(out, firsts);
-  const auto ancestry_vector =
-      write_vector<std::uint32_t>(out, std::vector(ancestry.begin(), ancestry.end()));
+  const auto ancestry_vector = write_structs<fb::Ancestor>(out, ancestry);
   const auto catalog_size = static_cast<std::uint32_t>(coded.empty() ? 0 : plain.size());
   out.Finish(fb::CreateRemoteManifest(out, catalog_vector, catalog_size, chunk_vector, piece_table,
                                       ancestry_vector));

@@ -13,6 +13,7 @@ sources = files(
   'root.cpp',
   'routes.cpp',
   'upkeep/gc.cpp',
+  'upkeep/gc_plan.cpp',
   'upkeep/listing.cpp',
   'upkeep/repack.cpp',
   'upkeep/survey.cpp',

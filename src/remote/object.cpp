@@ -25,6 +25,11 @@ struct ObjectHeader {
 };
 static_assert(sizeof(ObjectHeader) == 48);
 
+void require_magic(const Buffer& bytes, const std::string& origin) {
+  if (std::memcmp(bytes.data, object_magic.data(), object_magic.size()) != 0)
+    throw_damaged_object(origin, "it does not start as mstore's objects do");
+}
+
 Sha256 sum_of(const Buffer& bytes) {
   return Sha256::of(std::span(bytes.data, bytes.size).subspan(offsetof(ObjectHeader, version)));
 }
@@ -91,7 +96,7 @@ Object Object::wrap(Kind kind, const flatbuffers::FlatBufferBuilder& table) {
 Object Object::check(Kind kind, Buffer bytes, std::string origin) {
   if (bytes.size < sizeof(ObjectHeader)) throw_damaged_object(origin, "it is cut short");
   const auto header = load_unaligned<ObjectHeader>(bytes.data);
-  if (header.magic != object_magic) throw_damaged_object(origin, "it does not start as mstore's objects do");
+  require_magic(bytes, origin);
   if (header.sum != sum_of(bytes)) throw_damaged_object(origin, "it fails its checksum");
   if (header.version != format_version) {
     throw UnsupportedError(cat(quote(origin), " is in version ", header.version,
@@ -111,16 +116,19 @@ Object Object::fetch(const Call& call, Backend& backend, Kind kind, const Key& k
     // Its pages cost nothing until bytes arrive, whatever size was claimed.
     const Buffer bytes = allocate(range.length, false);
     std::byte* next = bytes.data;
-    const auto receive = [&](std::span<const std::byte> part) { next = std::ranges::copy(part, next).out; };
-    const Got got = backend.get(call, {key.path(kind), range, receive});
-    if (got.outcome == Got::Outcome::missing) throw_missing_object(origin);
+    const auto receive = [&](std::span<const std::byte> part) {
+      next = std::ranges::copy(part, next).out;
+      if (next >= bytes.data + sizeof object_magic) require_magic(bytes, origin);
+    };
     try {
+      if (backend.get(call, {key.path(kind), range, receive}).outcome == Got::Outcome::missing) break;
       if (next != bytes.data + bytes.size) throw_damaged_object(origin, "it is cut short");
       return check(kind, bytes, origin);
     } catch (const CorruptError&) {
       if (last_try) throw;
     }
   }
+  throw_missing_object(origin);
 }
 
 Object Object::fetch(const Call& call, Backend& backend, Kind kind, const Reference& reference) {

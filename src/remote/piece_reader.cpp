@@ -11,6 +11,7 @@ namespace {
 constexpr std::uint64_t longest_request = 10 << 20;
 /// Reading through a gap this short is cheaper than another request.
 constexpr std::uint64_t widest_gap = 32 << 10;
+constexpr std::size_t spare_requests = 256;
 constexpr unsigned download_connections = 16;
 
 /// Pieces of one pack that one request fetches, in their order there.
@@ -20,7 +21,8 @@ std::uint64_t end_of(const Piece& piece) {
   return std::uint64_t{piece.offset} + piece.length;
 }
 
-void cut_stretches(const std::vector<Piece>& pieces, std::span<std::size_t> group,
+/// Unless `freely`, it reads through gaps only while they stay a small share of the stretch.
+void cut_stretches(const std::vector<Piece>& pieces, std::span<std::size_t> group, bool freely,
                    std::vector<Stretch>& out) {
   // Packs in the order of their first use, which keeps a model's bytes arriving from its start to its end.
   std::unordered_map<Key, std::size_t> order;
@@ -30,13 +32,16 @@ void cut_stretches(const std::vector<Piece>& pieces, std::span<std::size_t> grou
   std::ranges::sort(ranked);
   std::ranges::transform(ranked, group.begin(), [](const auto& item) { return item.second; });
 
-  const auto follows = [&](const Piece& first, const Piece& last, const Piece& next) {
-    return next.pack == last.pack && next.offset >= end_of(last) &&
-           next.offset - end_of(last) <= widest_gap && end_of(next) - first.offset <= longest_request;
-  };
   for (std::size_t first = 0, end = 1; first < group.size(); first = end++) {
-    while (end < group.size() && follows(pieces[group[first]], pieces[group[end - 1]], pieces[group[end]]))
-      ++end;
+    const Piece& start = pieces[group[first]];
+    for (std::uint64_t useful = start.length; end < group.size(); ++end) {
+      const Piece& last = pieces[group[end - 1]];
+      const Piece& next = pieces[group[end]];
+      if (next.pack != last.pack || next.offset < end_of(last) || next.offset - end_of(last) > widest_gap)
+        break;
+      const std::uint64_t length = end_of(next) - start.offset;
+      if (length > longest_request || (!freely && length > (useful += next.length) / 16 * 17 + 256)) break;
+    }
     out.emplace_back(group.subspan(first, end - first));
   }
 }
@@ -49,12 +54,19 @@ void PieceReader::read(const Call& call, Backend& backend,
   std::vector<std::size_t> positions(pieces.size());
   std::iota(positions.begin(), positions.end(), 0);
   std::vector<Stretch> stretches;
-  std::size_t start = 0;
-  for (const std::size_t end : group_ends) {
-    cut_stretches(pieces, std::span(positions).subspan(start, end - start), stretches);
-    start = end;
-  }
-  cut_stretches(pieces, std::span(positions).subspan(start), stretches);
+  const auto cut = [&](bool freely) {
+    stretches.clear();
+    std::size_t start = 0;
+    for (const std::size_t end : group_ends) {
+      cut_stretches(pieces, std::span(positions).subspan(start, end - start), freely, stretches);
+      start = end;
+    }
+    cut_stretches(pieces, std::span(positions).subspan(start), freely, stretches);
+    return stretches.size();
+  };
+  // Bytes are spent to spare requests only where there would be very many more of those.
+  const std::size_t fewest = cut(true);
+  if (cut(false) > 2 * fewest + spare_requests) cut(true);
 
   const auto read_stretch = [&](const Call& branch, std::size_t number) {
     Stretch left = stretches[number];

@@ -15,6 +15,11 @@ bool hash_precedes(const Sha256& a, const Sha256& b) {
   return std::memcmp(a.bytes.data(), b.bytes.data(), a.bytes.size()) < 0;
 }
 
+/// It sorts as the hash does.
+std::uint64_t start_of(const Sha256& hash) {
+  return __builtin_bswap64(load_unaligned<std::uint64_t>(hash.bytes.data()));
+}
+
 }  // namespace
 
 PieceTable::PieceTable(Object object, const fb::Pieces& table)
@@ -31,7 +36,8 @@ PieceTable::PieceTable(Object object, const fb::Pieces& table)
            (form != fb::Form::Raw || record.length == record.raw_length) &&
            (form != fb::Form::Delta || record.base < bases_.size());
   };
-  if (!std::ranges::all_of(records_, is_sound) ||
+  const auto is_huge = [](const Pack& pack) { return pack.size > Pack::most_bytes; };
+  if (std::ranges::any_of(packs_, is_huge) || !std::ranges::all_of(records_, is_sound) ||
       !std::ranges::is_sorted(records_, hash_precedes, &Record::hash))
     throw_damaged_object(object_.origin(), "its table of chunks is malformed");
 }
@@ -41,7 +47,7 @@ PieceTable PieceTable::of_index(const Object& index) {
 }
 
 PieceTable PieceTable::fetch(const Call& call, Backend& backend, const Pack& pack) {
-  const ByteRange range{pack.table_offset, pack.size - std::min(pack.size, pack.table_offset)};
+  const ByteRange range{pack.table_offset, pack.table_size()};
   return of_pack(Object::fetch(call, backend, Kind::pack, pack.key, range), pack);
 }
 
@@ -129,7 +135,10 @@ void Holdings::add(PieceTable table) {
   if (searched_.size() < most_searched || table.size() > 100'000) {
     searched_.push_back(tables_.size());
   } else {
-    for (std::size_t i = 0; i < table.size(); ++i) add(table.at(i));
+    const auto before = std::ssize(joined_);
+    for (std::uint32_t i = 0; i < table.size(); ++i)
+      joined_.push_back({start_of(table.hash_at(i)), static_cast<std::uint32_t>(tables_.size()), i});
+    std::ranges::inplace_merge(joined_, joined_.begin() + before, {}, &Joined::start);
   }
   tables_.push_back(std::move(table));
 }
@@ -137,6 +146,11 @@ void Holdings::add(PieceTable table) {
 std::vector<Piece> Holdings::find(const Sha256& hash, std::uint32_t length) const {
   std::vector<Piece> found;
   for (const std::size_t table : searched_) tables_[table].find(hash, found);
+  const auto alike = std::ranges::equal_range(joined_, start_of(hash), {}, &Joined::start);
+  for (const Joined& entry : std::span(alike.begin(), std::min(alike.size(), most_pieces_of_a_chunk))) {
+    if (tables_[entry.table].hash_at(entry.position) == hash)
+      found.push_back(tables_[entry.table].at(entry.position));
+  }
   for (auto at = loose_.find(hash);
        at != loose_.end() && at->first == hash && found.size() < most_pieces_of_a_chunk; ++at)
     found.push_back(at->second);

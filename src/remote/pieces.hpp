@@ -18,6 +18,10 @@ struct Pack {
   Key key;
   std::uint32_t table_offset = 0;
   std::uint32_t size = 0;
+
+  /// Twice what a writer puts in one.
+  static constexpr std::uint32_t most_bytes = 64 << 20;
+  std::uint32_t table_size() const { return size > table_offset ? size - table_offset : 0; }
 };
 
 /// A chunk, as a remote and as a store know it.
@@ -54,6 +58,7 @@ class PieceTable {
 
   std::size_t size() const { return records_.size(); }
   Piece at(std::size_t position) const;
+  const Sha256& hash_at(std::size_t position) const { return records_[position].hash; }
   /// Adds this chunk's pieces to `out`.
   void find(const Sha256& hash, std::vector<Piece>& out) const;
   const std::vector<Pack>& packs() const { return packs_; }
@@ -122,6 +127,13 @@ class Holdings {
 
   std::vector<PieceTable> tables_;
   std::vector<std::size_t> searched_;
+  /// The pieces of the other tables, sorted by the start of their hashes.
+  struct Joined {
+    std::uint64_t start;
+    std::uint32_t table;
+    std::uint32_t position;
+  };
+  std::vector<Joined> joined_;
   std::unordered_multimap<Sha256, Piece> loose_;
   std::unordered_map<Key, Pack> packs_;
   std::unordered_set<Key> excluded_;

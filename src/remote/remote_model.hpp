@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <span>
 
@@ -16,6 +17,8 @@ struct ChunkOrder {
   /// another check.
   std::function<bool(std::size_t, std::span<const std::byte>)> take;
   LocalChunks* local = nullptr;
+  /// The host holds an earlier version, to which deltas may lead that a host with nothing has no use for.
+  bool follows = false;
   /// Takes a position and a cause. Without it, a chunk that cannot be had is a `CorruptError`.
   std::function<void(std::size_t, const std::string&)> on_damage;
   /// Told of each piece that went into a chunk.
@@ -40,7 +43,8 @@ class RemoteModel {
     Located located;
     std::shared_ptr<const RemoteManifest> manifest;
     Holdings holdings;
-    bool has_ancestry = false;
+    /// By position in the manifest's ancestry, the tables that have been asked for.
+    std::map<std::size_t, std::optional<PieceTable>> ancestors;
     /// Why part of the ancestry is left out.
     std::string problem;
     bool lacks_a_pack = false;

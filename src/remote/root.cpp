@@ -22,7 +22,9 @@ Root Root::decode(const Object& object) {
     const fb::Name& entry = *table.names()->Get(i);
     const std::string name = entry.name()->str();
     if ((text += name.size()) > object.bytes().size() || !is_name(name) ||
-        !root.names.try_emplace(name, Name{load_unaligned<Reference>(entry.history()), entry.versions()})
+        !root.names
+             .try_emplace(name,
+                          Name{load_unaligned<Reference>(entry.history()), entry.versions(), entry.counter()})
              .second)
       throw_damaged_object(object.origin(), cat("it lists the name ", quote(name)));
   }
@@ -34,7 +36,7 @@ Object Root::encode() const {
   std::vector<flatbuffers::Offset<fb::Name>> entries;
   for (const auto& [name, entry] : names) {
     const auto* history = reinterpret_cast<const fb::Reference*>(&entry.history);
-    entries.push_back(fb::CreateName(out, out.CreateString(name), history, entry.versions));
+    entries.push_back(fb::CreateName(out, out.CreateString(name), history, entry.versions, entry.counter));
   }
   const auto name_vector = out.CreateVector(entries);
   const auto token_vector = write_vector<std::uint64_t>(out, tokens);

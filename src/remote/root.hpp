@@ -17,6 +17,7 @@ struct Root {
   struct Name {
     Reference history;
     std::uint64_t versions = 0;
+    std::uint64_t counter = 0;
   };
   struct Retired {
     Reference index;

@@ -10,6 +10,7 @@ namespace {
 
 constexpr std::size_t most_earlier_versions = 64;
 constexpr std::size_t most_base_candidates = 2048;
+constexpr int most_vain_searches = 3;
 constexpr std::size_t finalists = 16;
 constexpr std::size_t first_probes = 3;
 constexpr std::size_t final_probes = 16;
@@ -41,8 +42,11 @@ std::optional<BaseModel> BaseFinder::find(SampledModel& model, const std::string
     if (previous->model->manifest().id() == id || Pairing(model, sampled).mean_distance(final_probes) < 1)
       return previous;
   }
-  if (model.model().description().logical_bytes() < smallest_searched) return previous;
+  if (model.model().description().logical_bytes() < smallest_searched ||
+      vain_searches_[name] >= most_vain_searches)
+    return previous;
   std::optional<BaseModel> other = nearest(model);
+  if (!other) ++vain_searches_[name];
   return other ? other : previous;
 }
 
@@ -64,12 +68,15 @@ const std::vector<BaseFinder::Candidate>& BaseFinder::local_versions() {
 
 std::optional<BaseModel> BaseFinder::nearest(SampledModel& model) {
   if (held_.empty()) return {};
-  const auto distance_to = [&](const Candidate& candidate, std::size_t probes) {
+  // For each round of the search, so that it takes a small share of the time that the bytes would.
+  const std::uint64_t comparisons =
+      std::clamp<std::uint64_t>(model.model().description().logical_bytes() >> 12, 4096, 250'000);
+  const auto distance_to = [&](const Candidate& candidate, std::size_t probes, std::size_t rivals) {
     store_.context().report({"comparing"});
     const std::shared_ptr<const StoredModel> other = open(candidate.id);
     if (!other) return 1.0;
     SampledModel sampled(other);
-    return Pairing(model, sampled).mean_distance(probes);
+    return Pairing(model, sampled, static_cast<std::int64_t>(comparisons / rivals)).mean_distance(probes);
   };
   std::unordered_set<Digest> tried{model.model().manifest().id()};
   std::vector<std::pair<double, const Candidate*>> ranked;
@@ -80,7 +87,7 @@ std::optional<BaseModel> BaseFinder::nearest(SampledModel& model) {
   }
   for (const std::size_t probes : {first_probes, final_probes}) {
     if (probes == first_probes && ranked.size() <= finalists) continue;
-    for (auto& [distance, candidate] : ranked) distance = distance_to(*candidate, probes);
+    for (auto& [distance, candidate] : ranked) distance = distance_to(*candidate, probes, ranked.size());
     std::ranges::sort(ranked);
     ranked.resize(std::min(ranked.size(), finalists));
   }

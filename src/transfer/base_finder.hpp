@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <unordered_set>
@@ -46,6 +47,8 @@ class BaseFinder {
 
   const StoreDirectory& store_;
   std::unordered_set<Digest> held_;
+  /// By name, so that a long history of unrelated models is not searched for at every version.
+  std::map<std::string, int> vain_searches_;
   /// Newest first.
   std::optional<std::vector<Candidate>> local_;
 };

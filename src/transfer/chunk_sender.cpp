@@ -28,7 +28,7 @@ struct Outgoing {
   std::uint32_t storage = 0;
   std::uint64_t index = 0;
   ChunkRecord record;
-  /// Counted in the call's progress.
+  /// The call's progress has yet to advance by it.
   bool expected = false;
   std::span<std::byte> raw;
   bool is_read = false;
@@ -98,6 +98,7 @@ class ChunkSender {
           is_zero(chunk) ? zero_hash : outlet_.hashes.find(model_.manifest().location(chunk), chunk.length);
       sent_.hashes.push_back(hash.value_or(Sha256()));
       expected_.push_back(!is_zero(chunk) && (!hash || outlet_.holdings.find(*hash, chunk.length).empty()));
+      if (expected_.size() % 4096 == 0) outlet_.call.report();
       if (expected_.back()) unknown += chunk.length;
     });
     return unknown;
@@ -117,7 +118,15 @@ class ChunkSender {
     for_each(batch, [](const Outgoing& chunk) { return chunk.sends_best; }, &ChunkSender::code_best);
     for (Outgoing& chunk : batch) bound_chain(chunk);
     for_each(batch, [](const Outgoing& chunk) { return chunk.sends_alone; }, &ChunkSender::code_alone);
-    for (Outgoing& chunk : batch) hand_over(chunk);
+    // Apart, since a host takes either the one kind or the other.
+    for (Outgoing& chunk : batch) {
+      if (chunk.sends_alone) hand_over(chunk, chunk.alone, chunk.alone_bytes.get());
+    }
+    for (Outgoing& chunk : batch) {
+      if (chunk.sends_best) hand_over(chunk, chunk.best, chunk.best_bytes.data());
+      if (chunk.sends_alone || chunk.sends_best) sent_.tally.raw_bytes += chunk.record.length;
+      if (chunk.expected) outlet_.call.advance(chunk.record.length);
+    }
     batch.clear();
     outlet_.call.report();
     outlet_.on_pause();
@@ -243,26 +252,18 @@ class ChunkSender {
     chunk.sends_best &= chunk.best.size < size / 10 * 9;
   }
 
-  void hand_over(Outgoing& chunk) {
-    const std::uint32_t length = chunk.record.length;
-    std::uint64_t progress = chunk.expected ? length : 0;
-    const auto add = [&](const coding::Coded& coded, const std::byte* coded_bytes) {
-      const bool is_raw = coded.form == coding::Form::raw;
-      const std::span<const std::byte> bytes =
-          is_raw ? std::span<const std::byte>(chunk.raw) : std::span(coded_bytes, coded.size);
-      Piece piece{hash_of(chunk), length, coded.form};
-      piece.checksum = (is_raw ? chunk.record.digest : Digest::of(bytes)).low;
-      if (piece.is_delta()) {
-        piece.base = {chunk.base_hash, chunk.base->digest};
-        sent_.tally.base = base_->ref;
-      }
-      outlet_.holdings.add(outlet_.packs.add(piece, bytes, std::exchange(progress, 0)));
-      sent_.tally.moved_bytes += bytes.size();
-    };
-    if (chunk.sends_alone) add(chunk.alone, chunk.alone_bytes.get());
-    if (chunk.sends_best) add(chunk.best, chunk.best_bytes.data());
-    if (chunk.sends_alone || chunk.sends_best) sent_.tally.raw_bytes += length;
-    outlet_.call.advance(static_cast<std::int64_t>(progress));
+  void hand_over(Outgoing& chunk, const coding::Coded& coded, const std::byte* coded_bytes) {
+    const bool is_raw = coded.form == coding::Form::raw;
+    const std::span bytes(is_raw ? chunk.raw.data() : coded_bytes, is_raw ? chunk.raw.size() : coded.size);
+    Piece piece{hash_of(chunk), chunk.record.length, coded.form};
+    piece.checksum = (is_raw ? chunk.record.digest : Digest::of(bytes)).low;
+    if (piece.is_delta() && chunk.base) {
+      piece.base = {chunk.base_hash, chunk.base->digest};
+      sent_.tally.base = base_->ref;
+    }
+    const std::uint64_t progress = std::exchange(chunk.expected, false) ? chunk.record.length : 0;
+    outlet_.holdings.add(outlet_.packs.add(piece, bytes, progress));
+    sent_.tally.moved_bytes += bytes.size();
   }
 
   Outlet& outlet_;

@@ -60,7 +60,8 @@ class Copier {
 
   void copy(NameToCopy& name) {
     History destination = History::read(transfer_.lock().store(), name.history.name());
-    const CopyNumbering numbering(name.history.commits(), destination.commits());
+    const std::vector<Commit> found = destination.commits();
+    const CopyNumbering numbering(name.history.commits(), found);
     std::ranges::stable_sort(name.requests, {},
                              [&](const Request& request) { return numbering.rank(request.commit); });
 
@@ -75,7 +76,7 @@ class Copier {
       // for each other, so that the newest is put back on top of them only once.
       const bool worth_a_commit = end - first > destination.size() / 64;
       if (end < requests.size() && (!worth_a_commit || end < past_older)) continue;
-      destination = commit(name.history, numbering, requests.subspan(first, end - first));
+      destination = commit(name.history, found, requests.subspan(first, end - first));
       first = end;
     }
     // Only now, since a later version may have taken an earlier one's tag.
@@ -101,15 +102,17 @@ class Copier {
     add_saturating(report.logical_bytes, model->description().logical_bytes());
   }
 
-  /// Returns the destination's history.
-  History commit(const History& source, const CopyNumbering& numbering, std::span<Request> requests) {
+  /// Returns the destination's history. `found` is what that was when the call began.
+  History commit(History& source, std::span<const Commit> found, std::span<Request> requests) {
     const StoreDirectory& store = transfer_.lock().store();
     store.context().report({"committing"});
     HistoryUpdate update(transfer_.lock(), source.name());
     History& history = update.history();
     std::vector<Commit> arrivals;
     for (const Request& request : requests) arrivals.push_back(request.commit);
-    const CopyNumbering::Outcome outcome = numbering.enter(history, arrivals);
+    History now = History::read(source_, source.name());
+    const std::vector<Commit> commits = with_later_commits(source, now);
+    const CopyNumbering::Outcome outcome = CopyNumbering(commits, found).enter(history, arrivals);
 
     const std::size_t moved_before = report.moved_tags.size();
     const std::vector<Version> originals = source.versions(arrivals);

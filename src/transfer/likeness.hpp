@@ -43,8 +43,9 @@ class SampledModel {
 /// moved. The work is bounded, however many storages are of one size.
 class Pairing {
  public:
-  /// Both must outlive it.
-  Pairing(SampledModel& model, SampledModel& base) : model_(model), base_(base) {}
+  /// Both must outlive it. Once it has made `comparisons`, it tries only namesakes and neighbours.
+  Pairing(SampledModel& model, SampledModel& base, std::int64_t comparisons = 100'000)
+      : model_(model), base_(base), comparisons_left_(comparisons) {}
 
   struct Match {
     std::uint32_t storage = 0;
@@ -60,7 +61,7 @@ class Pairing {
   SampledModel& base_;
   /// Neighbours in one model are mostly neighbours in the other.
   std::uint32_t last_match_ = 0;
-  std::int64_t comparisons_left_ = 100'000;
+  std::int64_t comparisons_left_;
 };
 
 }  // namespace mstore

@@ -16,6 +16,7 @@ sources = files(
   'planned_ingest.cpp',
   'pull.cpp',
   'push.cpp',
+  'push_entries.cpp',
   'remote_cache.cpp',
   'remote_notes.cpp',
   'requests.cpp',

@@ -101,4 +101,12 @@ CopyNumbering::Outcome CopyNumbering::enter(History& destination, std::span<cons
   return outcome;
 }
 
+std::vector<Commit> with_later_commits(History& found, History& now) {
+  std::vector<Commit> all = found.commits();
+  for (std::size_t later = now.size(); later-- > 0 && now.at(later).number > found.counter();)
+    all.push_back(now.at(later));
+  std::ranges::sort(all, {}, &Commit::number);
+  return all;
+}
+
 }  // namespace mstore

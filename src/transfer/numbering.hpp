@@ -50,4 +50,8 @@ class CopyNumbering {
   std::int64_t shared_time_ = INT64_MIN;
 };
 
+/// The commits of a history as a call found it, and those that it has gained since. Another transfer may have
+/// carried one of these ahead, and the call's versions are then older than that.
+std::vector<Commit> with_later_commits(History& found, History& now);
+
 }  // namespace mstore

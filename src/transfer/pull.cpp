@@ -43,8 +43,8 @@ class StoreBases final : public remote::LocalChunks {
 
 class RemoteChunks final : public ChunkSource {
  public:
-  RemoteChunks(const net::Call& call, const remote::RemoteModel& model, HeldChunks& held)
-      : call_(call), model_(model), bases_(held) {}
+  RemoteChunks(const net::Call& call, const remote::RemoteModel& model, HeldChunks& held, bool follows)
+      : call_(call), model_(model), bases_(held), follows_(follows) {}
 
   void fetch(std::span<const WantedChunk> wanted, ChunkReceiver& receiver) override {
     std::vector<std::size_t> numbers;
@@ -54,7 +54,7 @@ class RemoteChunks final : public ChunkSource {
       receiver.take(std::array{ArrivingChunk{i, bytes}});
       return true;
     };
-    moved_bytes += model_.fetch(call_, {numbers, take, &bases_});
+    moved_bytes += model_.fetch(call_, {numbers, take, &bases_, follows_});
   }
 
   std::string damage_to(const WantedChunk& chunk) const override {
@@ -68,6 +68,7 @@ class RemoteChunks final : public ChunkSource {
   const net::Call& call_;
   const remote::RemoteModel& model_;
   StoreBases bases_;
+  bool follows_;
 };
 
 /// One name of the remote as one root had it, and what is wanted of it.
@@ -75,6 +76,8 @@ struct NameToPull {
   std::string local_name;
   remote::RemoteHistory history;
   NameRequests requests;
+  /// The store's, from before the root was read.
+  std::map<std::string, std::uint64_t> tags_before;
 };
 
 class Puller {
@@ -82,6 +85,13 @@ class Puller {
   Puller(const net::Call& call, remote::Client& client, const StoreDirectory& store,
          const PullOptions& options, const BeforeFetching& before_fetching)
       : call_(call), client_(client), store_(store), options_(options), before_fetching_(before_fetching) {}
+
+  /// Before the root is read.
+  void note_tags(const std::vector<RefsOfName>& names) {
+    if (!store_.exists()) return;
+    for (const RefsOfName& refs : names)
+      tags_before_[refs.name] = History::read(store_, options_.name.value_or(refs.name)).tags();
+  }
 
   /// Repeated, it goes on from what it has done.
   void pull(const remote::Root& root, const std::vector<RefsOfName>& names) {
@@ -91,8 +101,8 @@ class Puller {
       remote::RemoteHistory history = client_.require_history(call_, root, refs.name);
       NameRequests requests = find_requests(history.versions, refs, options_.all,
                                             [&](const ParsedRef& ref) { return history.unsealed(ref); });
-      const NameToPull& name =
-          all.emplace_back(options_.name.value_or(refs.name), std::move(history), std::move(requests));
+      const NameToPull& name = all.emplace_back(options_.name.value_or(refs.name), std::move(history),
+                                                std::move(requests), tags_before_[refs.name]);
       if (!store_.exists()) continue;
       const History local = History::read(store_, name.local_name);
       for (const Commit& commit : name.requests.commits) holder_of(local, name, commit);
@@ -162,7 +172,7 @@ class Puller {
     const remote::RemoteManifest& manifest = model.manifest();
     if (before_fetching_) before_fetching_(manifest.catalog);
 
-    RemoteChunks chunks(call_, model, transfer().held());
+    RemoteChunks chunks(call_, model, transfer().held(), previous.has_value());
     const Transfer::Receipt receipt =
         transfer().receive(manifest.catalog, chunks, previous, {manifest.hashes, options_.verify});
     note_seal(store_, record.seal, commit.id);
@@ -190,12 +200,26 @@ class Puller {
     }
     std::vector<std::string> moved;
     for (const auto& [tag, number] : name.requests.tags) {
-      if (with_tags && history.numbered(number) && history.set_tag(tag, number))
+      if (with_tags && history.numbered(number) && !is_overtaken(name, history, tag) &&
+          history.set_tag(tag, number))
         moved.push_back(cat(name.local_name, ":", tag));
     }
     update.write(added);
     tally.add_moved_tags(moved);
     local = std::move(history);
+  }
+
+  /// Whether another pull has brought the tag further while this one was under way.
+  bool is_overtaken(const NameToPull& name, const History& local, const std::string& tag) const {
+    const auto number_in = [&](const std::map<std::string, std::uint64_t>& tags) {
+      return tags.contains(tag) ? tags.at(tag) : 0;
+    };
+    const std::uint64_t held = number_in(local.tags());
+    if (held == number_in(name.tags_before) || held == number_in(name.requests.tags)) return false;
+    return client_.reading(call_, [&](const remote::RootPtr& root) {
+      const remote::RemoteHistory now = client_.history(call_, *root, name.history.versions.name());
+      return number_in(now.versions.tags()) != number_in(name.requests.tags);
+    });
   }
 
   /// Not before it is needed, so that a pull with nothing to do takes no lock.
@@ -206,6 +230,7 @@ class Puller {
   const StoreDirectory& store_;
   const PullOptions& options_;
   const BeforeFetching& before_fetching_;
+  std::map<std::string, std::map<std::string, std::uint64_t>> tags_before_;
   std::optional<Transfer> transfer_;
 };
 
@@ -224,10 +249,11 @@ TransferReport pull_versions(const net::Call& call, remote::Client& remote, cons
 
   const std::uint64_t requests_before = call.requests();
   call.begin("pulling");
+  Puller puller(call, remote, store, options, before_fetching);
+  puller.note_tags(names);
   const RemoteNotes notes(store, remote);
   remote::RootPtr root = notes.read_root(call);
   if (!root) remote.throw_absent();
-  Puller puller(call, remote, store, options, before_fetching);
   for (int attempt = 1;; ++attempt) {
     try {
       puller.pull(*root, names);

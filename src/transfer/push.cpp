@@ -6,10 +6,10 @@
 #include "base/text.hpp"
 #include "model/model_id.hpp"
 #include "remote/commit.hpp"
-#include "store/history_edits.hpp"
 #include "store/seal.hpp"
 #include "transfer/chunk_sender.hpp"
 #include "transfer/numbering.hpp"
+#include "transfer/push_entries.hpp"
 #include "transfer/scratch_copy.hpp"
 #include "transfer/stock.hpp"
 
@@ -19,31 +19,9 @@ namespace {
 using remote::Root;
 using Clock = std::chrono::steady_clock;
 
-/// A long push commits what it has sent this often, for whoever repeats it from another store.
-constexpr std::chrono::seconds commit_interval{30};
 constexpr std::size_t most_versions_in_a_commit = 512;
 constexpr std::size_t most_chunks_in_a_commit = 1 << 20;
 constexpr int most_restarts = 100;
-
-/// A gc has committed, so that what the push took to be there may not be.
-struct StockOutdated {};
-
-struct NameToPush {
-  History history;
-  NameRequests requests;
-  /// One for each of the commits.
-  std::vector<VersionTally> tallies;
-};
-
-/// A version whose chunks have been given to the stock.
-struct Prepared {
-  /// Among the name's commits.
-  std::size_t position = 0;
-  /// Empty if the remote had the version already.
-  std::optional<Manifest> manifest;
-  std::vector<Sha256> hashes;
-  remote::ModelRecord record;
-};
 
 class Pusher {
  public:
@@ -84,7 +62,7 @@ class Pusher {
       }
       if (!stock_) continue;
       stock_->flush();
-      if (root_->identity == stock_identity_) carried_ = stock_->uncommitted();
+      if (root_->identity == stock_identity_) carried_ = stock_->own_packs();
       stock_.reset();
     }
     throw ConflictError(cat("gc changed ", quote(client_.location()), " ", most_restarts,
@@ -97,19 +75,13 @@ class Pusher {
                            : remote::RemoteHistory::empty(name, client_.location());
   }
 
-  /// What `expect` is about: the tag that the ref names, or with none the newest version.
-  void require_expected(const History& remote, const NameToPush& name) const {
-    const bool of_tag = !options_.all && !name.requests.tags.empty();
-    edit::require_expected(remote, of_tag ? name.requests.tags.begin()->first : "", expect_);
-  }
-
   /// Repeated, it goes on from what it has committed.
   void push(NameToPush& name) {
     remote::RemoteHistory remote = remote_history(root_.get(), name.history.name());
-    require_expected(remote.versions, name);
+    require_expected(remote.versions, name, expect_);
     const std::vector<Commit>& commits = name.requests.commits;
-    const CopyNumbering numbering(name.history.commits(), remote.versions.commits(),
-                                  CopyNumbering::Numbers::own);
+    const CopyNumbering numbering(name.history.commits(), remote.versions.commits());
+    if (!name.remote_tags_before) name.remote_tags_before = remote.versions.tags();
     std::vector<std::size_t> order(commits.size());
     std::iota(order.begin(), order.end(), 0);
     std::ranges::stable_sort(order, {}, [&](std::size_t i) { return numbering.rank(commits[i]); });
@@ -135,11 +107,12 @@ class Pusher {
         if (const auto model = finder_.open(commits[position].id))
           name.tallies[position].logical_bytes = model->description().logical_bytes();
       }
-      const bool is_due = fresh >= most_versions_in_a_commit || chunks >= most_chunks_in_a_commit ||
-                          (fresh > 0 && Clock::now() - last_commit_ > commit_interval);
+      const bool is_due =
+          fresh >= most_versions_in_a_commit || chunks >= most_chunks_in_a_commit ||
+          (fresh > 0 && Clock::now() - last_commit_ > call_.context().environment().commit_interval);
       if (done < order.size() && (!is_due || done < past_older)) continue;
       upload_manifests(batch);
-      remote = commit(name, numbering, batch, done == order.size(), copies);
+      remote = commit(name, batch, done == order.size(), copies);
       batch.clear();
       chunks = fresh = 0;
     }
@@ -222,19 +195,20 @@ class Pusher {
   }
 
   void commit_packs_if_due() {
-    if (Clock::now() - last_commit_ < commit_interval || !stock().gather()) return;
+    if (Clock::now() - last_commit_ < call_.context().environment().commit_interval || !stock().gather())
+      return;
     root_ = remote::commit(call_, client_, root_, [&](const Root& current) {
       if (!stock_->holds_under(current)) throw StockOutdated();
       Root next = current;
       stock_->enter_index(call_, next, {});
       return next;
     });
-    committed();
+    committed(false);
     hashes_.save();
   }
 
-  void committed() {
-    if (stock_) stock_->committed(*root_);
+  void committed(bool with_versions) {
+    if (stock_) stock_->committed(*root_, with_versions);
     last_commit_ = Clock::now();
   }
 
@@ -246,23 +220,25 @@ class Pusher {
     if (stock_) stock_->flush();
     call_.together(wanted.size(), net::connection_count(8), [&](const net::Call& branch, std::size_t i) {
       Prepared& version = *wanted[i];
-      version.record.manifest =
-          remote::RemoteManifest::encode(version.manifest->catalog(), version.hashes, stock_->holdings())
-              .upload(branch, client_.backend(), remote::Kind::manifest, root_->floor);
+      version.record.manifest = remote::RemoteManifest::encode(branch, version.manifest->catalog(),
+                                                               version.hashes, stock_->holdings())
+                                    .upload(branch, client_.backend(), remote::Kind::manifest, root_->floor);
     });
   }
 
   /// Returns the remote's history, and sets the commits that stand there for the batch's.
-  remote::RemoteHistory commit(const NameToPush& name, const CopyNumbering& numbering,
-                               std::span<const Prepared> batch, bool with_tags, std::vector<Commit>& copies) {
+  remote::RemoteHistory commit(NameToPush& name, std::span<const Prepared> batch, bool with_tags,
+                               std::vector<Commit>& copies) {
     std::optional<remote::RemoteHistory> history;
     std::vector<std::string> moved_tags;
     root_ = remote::commit(call_, client_, root_, [&](const Root& current) -> std::optional<Root> {
       if (stock_ && !stock_->holds_under(current)) throw StockOutdated();
       history = client_.history(call_, current, name.history.name());
-      require_expected(history->versions, name);
-      const std::vector<Digest> added = enter_versions(*history, name, numbering, batch, copies);
-      moved_tags = with_tags ? move_tags(history->versions, name, copies) : std::vector<std::string>();
+      require_expected(history->versions, name, expect_);
+      // After the root, so that it knows whatever another push from this store has put there.
+      History now = History::read(store_, name.history.name());
+      const std::vector<Digest> added = enter_versions(*history, name, now, batch, copies);
+      moved_tags = with_tags ? move_tags(history->versions, name, now, copies) : std::vector<std::string>();
       if (added.empty() && moved_tags.empty()) return {};
 
       Root next = current;
@@ -272,52 +248,11 @@ class Pusher {
       });
       return next;
     });
-    committed();
+    committed(true);
     // It was about the remote before this push.
     expect_ = {};
     tally_.add_moved_tags(moved_tags);
     return std::move(*history);
-  }
-
-  /// Returns the ids of those that are new to the history.
-  std::vector<Digest> enter_versions(remote::RemoteHistory& history, const NameToPush& name,
-                                     const CopyNumbering& numbering, std::span<const Prepared> batch,
-                                     std::vector<Commit>& copies) const {
-    std::vector<Commit> arrivals;
-    for (const Prepared& version : batch) {
-      Commit& commit = arrivals.emplace_back(name.requests.commits[version.position]);
-      commit.bytes_added = name.tallies[version.position].moved_bytes;
-      const auto known = history.models.find(commit.id);
-      // It has been removed since this push began.
-      if (!version.manifest && known == history.models.end()) throw StockOutdated();
-      if (!version.manifest) continue;
-      if (known != history.models.end() && known->second.seal != version.record.seal) {
-        throw ConflictError(cat("another model of ", history.versions.describe(), " has the id ",
-                                commit.id.hex(), ", which one of them was made to have; nothing was pushed"));
-      }
-      history.models[commit.id] = version.record;
-    }
-    const CopyNumbering::Outcome outcome = numbering.enter(history.versions, arrivals);
-    for (std::size_t i = 0; i < batch.size(); ++i) copies[batch[i].position] = outcome.commits[i];
-    std::vector<Digest> added;
-    for (const Commit& commit : outcome.added) added.push_back(commit.id);
-    return added;
-  }
-
-  static std::vector<std::string> move_tags(History& remote, const NameToPush& name,
-                                            std::span<const Commit> copies) {
-    const std::vector<Commit>& commits = name.requests.commits;
-    std::vector<std::string> moved;
-    for (const auto& [tag, number] : name.requests.tags) {
-      const Commit& copy = copies[static_cast<std::size_t>(
-          std::ranges::lower_bound(commits, number, {}, &Commit::number) - commits.begin())];
-      if (!remote.numbered(copy.number)) throw StockOutdated();
-      // Former holders that come along say where a rollback leads.
-      const bool comes_with_its_past = name.requests.tags.contains(tag + "~1");
-      if (comes_with_its_past ? remote.set_tag(tag, copy.number) : edit::move_tag(remote, tag, copy.number))
-        moved.push_back(cat(remote.name(), ":", tag));
-    }
-    return moved;
   }
 
   const net::Call& call_;
@@ -357,7 +292,8 @@ TransferReport push_versions(const net::Call& call, const StoreDirectory& store,
     NameRequests requests = find_requests(history, of_name, options.all, nullptr);
     history.commits();
     std::vector<VersionTally> tallies(requests.commits.size());
-    names.push_back({std::move(history), std::move(requests), std::move(tallies)});
+    std::string tag = options.all || requests.tags.empty() ? "" : requests.tags.begin()->first;
+    names.push_back({std::move(history), std::move(requests), std::move(tallies), std::move(tag)});
   }
   if (names.empty()) return {};
   call.begin("pushing");

@@ -9,21 +9,19 @@ namespace mstore {
 
 Snapshot pull_scratch_copy(const net::Call& call, remote::Client& client, const Ref& ref,
                            const std::string& folder) {
+  call.context().file_system().make_directories(os::parent_of(folder));
   std::optional<os::FileLock> lock;
   // Whoever had it before has deleted its file.
-  while (!lock || !lock->is_intact()) {
-    call.context().file_system().make_directories(folder);
-    lock.emplace(folder + "/.lock").acquire(os::FileLock::Kind::exclusive, call.context(), "another export");
-  }
+  while (!lock || !lock->is_intact())
+    lock.emplace(folder + ".lock").acquire(os::FileLock::Kind::exclusive, call.context(), "another download");
   const auto remove = [&](void*) {
     std::error_code ignored;
-    // The lock's file last, so that nobody begins in a store that is half gone.
-    std::filesystem::remove_all(folder + "/store", ignored);
     std::filesystem::remove_all(folder, ignored);
+    std::filesystem::remove(lock->path(), ignored);
   };
   const std::unique_ptr<void, decltype(remove)> removal(&lock, remove);
 
-  const StoreDirectory store(folder + "/store", call.context());
+  const StoreDirectory store(folder, call.context());
   // Under a name of its own, since a number in what was left may be another remote's.
   const PullOptions options{.name = Digest::random().hex()};
   Version version = pull_versions(call, client, {ref}, store, options).versions.at(0);

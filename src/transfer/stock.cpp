@@ -53,7 +53,7 @@ void Stock::read_indexes() {
 void Stock::read_uploads() {
   std::vector<remote::Pack> packs = notes_.uploads(*root_);
   std::erase_if(packs, [&](const remote::Pack& pack) {
-    if (holdings_.packs().contains(pack.key)) notes_.forget_upload(pack.key);
+    if (holdings_.packs().contains(pack.key)) noted_.push_back(pack.key);
     return holdings_.packs().contains(pack.key);
   });
   std::vector<std::optional<PieceTable>> tables(packs.size());
@@ -72,8 +72,8 @@ void Stock::read_uploads() {
 void Stock::take_over(std::vector<PieceTable> packs) {
   for (PieceTable& table : packs) {
     const remote::Key key = table.packs()[0].key;
-    if (key.stamp < root_->floor || holdings_.packs().contains(key)) continue;
-    holdings_.add(uncommitted_.emplace_back(std::move(table)));
+    if (key.stamp < root_->floor) continue;
+    if (!holdings_.packs().contains(key)) holdings_.add(uncommitted_.emplace_back(std::move(table)));
   }
 }
 
@@ -132,12 +132,23 @@ void Stock::enter_index(const net::Call& call, remote::Root& next, std::span<con
   next.indexes.push_back(new_index_->reference);
 }
 
-void Stock::committed(const remote::Root& root) {
-  if (!new_index_ || std::ranges::count(root.indexes, new_index_->reference) == 0) return new_index_.reset();
-  for (const PieceTable& table : std::exchange(uncommitted_, {})) notes_.forget_upload(table.packs()[0].key);
-  indexes_.emplace_back(new_index_->reference, new_index_->table);
+void Stock::committed(const remote::Root& root, bool named) {
+  if (new_index_ && std::ranges::count(root.indexes, new_index_->reference) > 0) {
+    for (PieceTable& table : std::exchange(uncommitted_, {})) unnamed_.push_back(std::move(table));
+    indexes_.emplace_back(new_index_->reference, new_index_->table);
+    notes_.drop_other_indexes(root);
+  }
   new_index_.reset();
-  notes_.drop_other_indexes(root);
+  if (!named) return;
+  for (const PieceTable& table : std::exchange(unnamed_, {})) noted_.push_back(table.packs()[0].key);
+  for (const remote::Key& pack : std::exchange(noted_, {})) notes_.forget_upload(pack);
+}
+
+std::vector<PieceTable> Stock::own_packs() {
+  gather();
+  std::vector<PieceTable> all = unnamed_;
+  all.insert(all.end(), uncommitted_.begin(), uncommitted_.end());
+  return all;
 }
 
 }  // namespace mstore

@@ -26,11 +26,12 @@ class Stock {
   void enter_index(const net::Call& call, remote::Root& next, std::span<const Digest> models);
   /// Takes note of the packs that have arrived; false if no commit has yet to list any.
   bool gather();
-  /// After the commit that `enter_index` was for.
-  void committed(const remote::Root& root);
+  /// After the commit that `enter_index` was for. Until one has `named` them in a version, gc may drop the
+  /// packs from the indexes, so they stay this push's own.
+  void committed(const remote::Root& root, bool named);
 
   /// For a push that starts again under a later root.
-  std::vector<remote::PieceTable> uncommitted() { return gather(), uncommitted_; }
+  std::vector<remote::PieceTable> own_packs();
   void take_over(std::vector<remote::PieceTable> packs);
 
  private:
@@ -45,6 +46,9 @@ class Stock {
   /// The root's indexes that could be read, and ours since.
   std::vector<std::pair<remote::Reference, remote::PieceTable>> indexes_;
   std::vector<remote::PieceTable> uncommitted_;
+  /// Own packs that an index lists, and the keys of those that an earlier push left so.
+  std::vector<remote::PieceTable> unnamed_;
+  std::vector<remote::Key> noted_;
 
   struct NewIndex {
     remote::Reference reference;

@@ -22,12 +22,17 @@ GUARDS = [
     (
         "a push gives up its packs below the floor",
         ["GcTakesAStalledPushsPacksForLitter"],
-        (STOCK, "key.stamp < root_->floor || ", ""),
+        (STOCK, "if (key.stamp < root_->floor) continue;", ""),
     ),
     (
         "gc deletes only after its commit",
         ["APushCommitsWhileGcMarks"],
-        (GC, "    ++next.collections;\n", "    ++next.collections;\n    sweep();\n"),
+        (GC, "    return next;\n", "    sweep();\n    return next;\n"),
+    ),
+    (
+        "gc keeps what was pushed while it worked",
+        ["APushCommitsWhileGcMarks"],
+        ("src/remote/upkeep/gc_plan.cpp", "    needed_.emplace(Kind::pack, pack);\n", ""),
     ),
     (
         "gc deletes only below its floor",
@@ -55,9 +60,9 @@ GUARDS = [
         ("src/remote/upkeep/repack.cpp", "copy.second.pack.stamp < floor", "copy.second.length == 0"),
     ),
     (
-        "gc marks anew from each root",
+        "gc starts again after another gc",
         ["ASlowGcDoesNotReviveWhatAnotherDeleted"],
-        (GC, "return attempt(current);", "static auto first = attempt(current);\nreturn first;"),
+        (GC, "!plan_ || !plan_->serves(root)", "!plan_"),
     ),
     (
         "a reader follows a repack",
@@ -69,9 +74,8 @@ GUARDS = [
         ["GcDeletesNothingWhileARecordIsUnreadable"],
         (
             "src/remote/client.cpp",
-            "  if (!object) object = Object::fetch(call, *backend_, Kind::history, reference);",
-            "try {\nif (!object) object = Object::fetch(call, *backend_, Kind::history, reference);\n"
-            "} catch (const CorruptError&) {\nreturn RemoteHistory::empty(name, location());\n}",
+            "throw CorruptError(advice(error));",
+            "return RemoteHistory::empty(name, error.what());",
         ),
     ),
 ]

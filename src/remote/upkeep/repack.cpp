@@ -1,6 +1,6 @@
 #include "remote/upkeep/repack.hpp"
 
-#include <mutex>
+#include <algorithm>
 
 #include "remote/pack_writer.hpp"
 #include "remote/piece_reader.hpp"
@@ -29,15 +29,18 @@ void Repacker::copy(std::span<const Piece> pieces, Stamp floor) {
     for (std::uint64_t bytes = 0; next < wanted.size() && bytes < batch_size; bytes += wanted[next++].length)
       reader.add(wanted[next]);
     std::vector<PieceReader::Bytes> arrived(reader.pieces.size());
-    std::mutex mutex;
-    reader.read(
-        call_, backend_, [&](std::size_t i, PieceReader::Bytes bytes) { arrived[i] = std::move(bytes); },
-        [&](std::size_t i, PieceReader::Fault fault) {
-          if (fault == PieceReader::Fault::missing_pack)
-            throw MissingObject(describe_fault(backend_, reader.pieces[i], fault));
-          const std::lock_guard lock(mutex);
-          damaged_packs.insert(reader.pieces[i].pack);
-        });
+    // Damage may be the network's, so there is a second try.
+    for (int tries = 0; tries < 2 && std::ranges::count(arrived, nullptr) > 0; ++tries) {
+      reader.read(
+          call_, backend_, [&](std::size_t i, PieceReader::Bytes bytes) { arrived[i] = std::move(bytes); },
+          [&](std::size_t i, PieceReader::Fault fault) {
+            if (fault == PieceReader::Fault::missing_pack)
+              throw MissingObject(describe_fault(backend_, reader.pieces[i], fault));
+          });
+    }
+    for (std::size_t i = 0; i < arrived.size(); ++i) {
+      if (!arrived[i]) damaged_packs.insert(reader.pieces[i].pack);
+    }
     for (std::size_t i = 0; i < arrived.size(); ++i) {
       const Piece& piece = reader.pieces[i];
       if (!damaged_packs.contains(piece.pack))

@@ -14,6 +14,9 @@ constexpr unsigned survey_connections = 16;
 
 void Survey::take(const Root& root, const std::function<bool(const Pack&)>& is_lost) {
   call_.begin("surveying");
+  holdings = {};
+  indexes_.clear();
+  needs_new_index = false;
   read_histories(root);
   read_manifests();
   read_indexes(root);
@@ -22,6 +25,38 @@ void Survey::take(const Root& root, const std::function<bool(const Pack&)>& is_l
     if (is_lost && is_lost(pack)) holdings.exclude(key);
   }
   mark();
+}
+
+std::vector<Piece> Survey::catch_up(const Root& root, const std::function<bool(const Key&)>& is_known) {
+  read_histories(root);
+  read_manifests();
+  read_indexes(root);
+  read_unlisted_packs(nullptr);
+  std::vector<Piece> gained;
+  std::unordered_set<std::uint32_t> marked;
+  for (const auto& [name, history] : histories) {
+    for (const auto& model : history.models) {
+      if (is_known(model.second.manifest.key)) continue;
+      for (const std::uint32_t chunk : models.at(model.second.manifest.key).chunks) {
+        if (!marked.insert(chunk).second) continue;
+        std::ranges::copy(needs_of(chunk, name), std::back_inserter(gained));
+      }
+    }
+  }
+  return gained;
+}
+
+std::vector<Piece> Survey::needs_of(std::uint32_t chunk, const std::string& name) const {
+  if (chunk % 256 == 0) call_.report();
+  const std::optional<Route> route = cheapest_route(holdings, chunks_[chunk].first, chunks_[chunk].second);
+  if (!route) {
+    throw MissingObject(
+        cat("a pack that ", quote(name), " needs is missing from ", quote(client_.location()),
+            " or cut short, so nothing was deleted; restore it, or remove the versions that verify names"));
+  }
+  std::vector<Piece> pieces = useful_pieces(holdings, *route);
+  pieces.insert(pieces.end(), route->pieces.begin() + 1, route->pieces.end());
+  return pieces;
 }
 
 void Survey::read_histories(const Root& root) {
@@ -70,28 +105,25 @@ void Survey::read_manifests() {
 }
 
 void Survey::read_indexes(const Root& root) {
-  std::mutex mutex;
   std::vector<Reference> unread;
   for (const Reference& index : root.indexes) {
     if (!indexes_.contains(index.key)) unread.push_back(index);
   }
+  std::mutex mutex;
   call_.together(
       unread.size(), net::connection_count(survey_connections), [&](const Call& branch, std::size_t i) {
         try {
           PieceTable table =
               PieceTable::of_index(Object::fetch(branch, client_.backend(), Kind::index, unread[i]));
           const std::lock_guard lock(mutex);
-          indexes_.emplace(unread[i].key, std::move(table));
+          holdings.add(std::move(table));
+          indexes_.insert(unread[i].key);
         } catch (const CorruptError&) {
           // The packs' own tables say all that it did.
+          const std::lock_guard lock(mutex);
+          needs_new_index = true;
         }
       });
-  holdings = {};
-  needs_new_index = false;
-  for (const Reference& index : root.indexes) {
-    const auto found = indexes_.find(index.key);
-    found != indexes_.end() ? holdings.add(found->second) : void(needs_new_index = true);
-  }
 }
 
 void Survey::read_unlisted_packs(const std::function<bool(const Pack&)>& is_lost) {
@@ -130,23 +162,18 @@ void Survey::mark() {
       }
     }
   }
-  for (std::size_t chunk = 0; chunk < chunks_.size(); ++chunk) {
-    if (chunk % 1024 == 0) call_.report();
+  for (std::uint32_t chunk = 0; chunk < chunks_.size(); ++chunk) {
     if (!owners[chunk]) continue;
-    const std::optional<Route> route = cheapest_route(holdings, chunks_[chunk].first, chunks_[chunk].second);
-    if (!route) {
-      throw MissingObject(cat(
-          "a pack that ", quote(*first_owners[chunk]), " needs is missing from ", quote(client_.location()),
-          " or cut short, so nothing was deleted; restore it, or ", "remove the versions that verify names"));
-    }
     raw_bytes += chunks_[chunk].second;
-    for (const std::vector<Piece>& pieces : {route->pieces, useful_pieces(holdings, *route)}) {
-      for (const Piece& piece : pieces) {
-        LivePiece& known = live.try_emplace(piece.place(), LivePiece{piece, *owners[chunk]}).first->second;
-        if (known.owner != *owners[chunk]) known.owner = nullptr;
-      }
+    for (const Piece& piece : needs_of(chunk, *first_owners[chunk])) {
+      LivePiece& known = live.try_emplace(piece.place(), LivePiece{piece, *owners[chunk]}).first->second;
+      if (known.owner != *owners[chunk]) known.owner = nullptr;
     }
   }
+  std::size_t listed = 0;
+  for (const PieceTable& table : holdings.tables()) listed += table.size();
+  // A dead piece may be a damaged one, which no push should share.
+  needs_new_index |= listed > live.size();
 }
 
 }  // namespace mstore::remote

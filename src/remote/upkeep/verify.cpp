@@ -1,8 +1,10 @@
 #include <algorithm>
+#include <array>
 #include <mutex>
 #include <set>
 
 #include "base/text.hpp"
+#include "remote/commit.hpp"
 #include "remote/remote_model.hpp"
 #include "remote/upkeep/upkeep.hpp"
 
@@ -10,11 +12,41 @@ namespace mstore::remote {
 namespace {
 
 constexpr unsigned verify_connections = 16;
+/// Versions are checked together, a slab of chunks at a time, so that a chain of deltas is fetched once.
+constexpr std::uint64_t slab_bytes = 96 << 20;
+constexpr std::uint64_t batch_manifest_bytes = 64 << 20;
 
 /// Versions that have one manifest.
 struct Subject {
   Located located;
   std::vector<std::string> refs;
+};
+
+/// Chunks that have just been checked, for the next version's deltas to start from.
+class RecentChunks final : public LocalChunks {
+ public:
+  std::vector<bool> holds(std::span<const Digest> digests) override {
+    std::vector<bool> found;
+    for (const Digest& digest : digests) found.push_back(by_digest_.contains(digest));
+    return found;
+  }
+  bool read(const Digest& digest, std::span<std::byte> out) override {
+    const std::vector<std::byte>& bytes = *by_digest_.at(digest);
+    if (bytes.size() == out.size()) std::ranges::copy(bytes, out.begin());
+    return bytes.size() == out.size();
+  }
+
+  /// Each takes the place of the chunk that had its number.
+  void replace(std::size_t number, const Digest& digest, std::vector<std::byte> bytes) {
+    auto& slot = by_number_[number];
+    by_digest_.erase(slot.first);
+    slot = {digest, std::move(bytes)};
+    by_digest_[digest] = &slot.second;
+  }
+
+ private:
+  std::map<std::size_t, std::pair<Digest, std::vector<std::byte>>> by_number_;
+  std::unordered_map<Digest, const std::vector<std::byte>*> by_digest_;
 };
 
 /// Reads all that one root leads to. A chunk that many versions share is decoded once.
@@ -25,14 +57,26 @@ class RemoteVerifier {
 
   VerifyReport run(const Root& root, const std::optional<ParsedRef>& ref) {
     call_.begin("verifying");
-    for (const auto& entry : root.names) {
-      if (!ref) guarded({}, [&] { add_versions(client_.history(call_, root, entry.first)); });
+    std::vector<std::string> names;
+    for (const auto& entry : root.names) names.push_back(entry.first);
+    std::vector<std::optional<RemoteHistory>> histories(ref ? 0 : names.size());
+    call_.together(histories.size(), net::connection_count(verify_connections),
+                   [&](const Call& branch, std::size_t i) {
+                     guarded({}, [&] { histories[i] = client_.history(branch, root, names[i]); });
+                   });
+    for (std::optional<RemoteHistory>& history : histories) {
+      if (history) add_versions(std::move(*history));
     }
     if (ref) guarded({}, [&] { add(client_.locate(call_, root, *ref)); });
 
-    for (std::size_t first = 0; first < subjects_.size(); first += verify_connections)
-      check_batch(std::span(subjects_).subspan(
-          first, std::min<std::size_t>(verify_connections, subjects_.size() - first)));
+    for (std::span<const Subject> left = subjects_; !left.empty();) {
+      std::size_t count = 0;
+      for (std::uint64_t bytes = 0;
+           count < std::min(left.size(), deepest_route) && bytes < batch_manifest_bytes;)
+        bytes += left[count++].located.record.manifest.size;
+      check_batch(left.first(count));
+      left = left.subspan(count);
+    }
     check_other_pieces();
     check_tables();
     for (const Reference& index : ref ? std::vector<Reference>() : root.indexes) check_index(index);
@@ -90,46 +134,90 @@ class RemoteVerifier {
           guarded(batch[i].refs,
                   [&] { models[i] = std::make_unique<RemoteModel>(branch, client_, batch[i].located); });
         });
+    for (std::size_t first = 0, end = 0; (end = end_of_slab(models, first)) > first; first = end) {
+      RecentChunks recent;
+      for (std::size_t i = 0; i < batch.size(); ++i) {
+        // It stays empty if the version has gone.
+        std::unique_ptr<RemoteModel> model = std::move(models[i]);
+        if (!model) continue;
+        guarded(batch[i].refs, [&] {
+          check_chunks(*model, first, end, recent);
+          models[i] = std::move(model);
+        });
+      }
+    }
     for (std::size_t i = 0; i < batch.size(); ++i) {
-      if (models[i]) guarded(batch[i].refs, [&] { check_model(*models[i], batch[i]); });
+      if (models[i]) name_damage(models[i]->manifest(), batch[i]);
     }
   }
 
-  void check_model(const RemoteModel& model, const Subject& subject) {
-    const RemoteManifest& manifest = model.manifest();
-    // Racing pushers may have left two copies of a chunk.
-    const auto name_of = [&](std::size_t number) {
-      std::vector<Piece> pieces;
-      manifest.pieces.find(manifest.hashes[number], pieces);
-      return std::tuple(manifest.hashes[number], manifest.catalog.digests[number], pieces.at(0).place());
-    };
-    std::vector<std::size_t> unchecked;
-    std::set<Sha256> listed;
-    for (std::size_t number = 0; number < manifest.hashes.size(); ++number) {
-      if (!manifest.is_zero(number) && !verdicts_.contains(name_of(number)) &&
-          listed.insert(manifest.hashes[number]).second)
-        unchecked.push_back(number);
+  static std::size_t end_of_slab(std::span<const std::unique_ptr<RemoteModel>> models, std::size_t end) {
+    for (std::uint64_t bytes = 0; bytes < slab_bytes; ++end) {
+      std::uint32_t longest = 0;
+      for (const std::unique_ptr<RemoteModel>& model : models) {
+        if (model && end < model->manifest().lengths.size())
+          longest = std::max(longest, model->manifest().lengths[end]);
+      }
+      if (longest == 0) break;
+      bytes += longest;
     }
-    std::vector<std::string> causes(unchecked.size());
-    model.fetch(call_, {.chunks = unchecked,
-                        .take =
-                            [&](std::size_t i, std::span<const std::byte> bytes) {
-                              return Digest::of(bytes) == manifest.catalog.digests[unchecked[i]];
-                            },
-                        .on_damage = [&](std::size_t i, const std::string& cause) { causes[i] = cause; },
-                        .on_piece = [&](const Piece& piece) { pieces_read_.insert(piece.place()); }});
-    for (std::size_t i = 0; i < unchecked.size(); ++i) {
-      verdicts_[name_of(unchecked[i])] = causes[i];
-      report_.checked_bytes += manifest.lengths[unchecked[i]];
-    }
+    return end;
+  }
 
+  static std::vector<Piece> pieces_of(const RemoteManifest& manifest, std::size_t number) {
+    std::vector<Piece> pieces;
+    manifest.pieces.find(manifest.hashes[number], pieces);
+    return pieces;
+  }
+
+  /// Racing pushers may have left two copies of a chunk.
+  using CopyName = std::tuple<Sha256, Digest, Piece::Place>;
+  static CopyName name_of(const RemoteManifest& manifest, std::size_t number) {
+    return {manifest.hashes[number], manifest.catalog.digests[number],
+            pieces_of(manifest, number).at(0).place()};
+  }
+
+  void check_chunks(const RemoteModel& model, std::size_t first, std::size_t end, RecentChunks& recent) {
+    const RemoteManifest& manifest = model.manifest();
+    // One that has a piece with no base is made from that, as it would be for a new host.
+    std::array<std::vector<std::size_t>, 2> unchecked;
+    std::set<Sha256> listed;
+    for (std::size_t number = first; number < std::min(end, manifest.hashes.size()); ++number) {
+      if (!manifest.is_zero(number) && !verdicts_.contains(name_of(manifest, number)) &&
+          listed.insert(manifest.hashes[number]).second)
+        unchecked[std::ranges::all_of(pieces_of(manifest, number), &Piece::is_delta) ? 0 : 1].push_back(
+            number);
+    }
+    for (const std::vector<std::size_t>& numbers : unchecked) {
+      std::vector<std::string> causes(numbers.size());
+      std::vector<std::vector<std::byte>> chunks(numbers.size());
+      const auto take = [&](std::size_t i, std::span<const std::byte> bytes) {
+        if (Digest::of(bytes) != manifest.catalog.digests[numbers[i]]) return false;
+        if (subjects_.size() > 1) chunks[i].assign(bytes.begin(), bytes.end());
+        return true;
+      };
+      model.fetch(call_, {.chunks = numbers,
+                          .take = take,
+                          .local = &numbers == unchecked.data() ? &recent : nullptr,
+                          .on_damage = [&](std::size_t i, const std::string& cause) { causes[i] = cause; },
+                          .on_piece = [&](const Piece& piece) { pieces_read_.insert(piece.place()); }});
+      for (std::size_t i = 0; i < numbers.size(); ++i) {
+        verdicts_[name_of(manifest, numbers[i])] = causes[i];
+        report_.checked_bytes += manifest.lengths[numbers[i]];
+        if (!chunks[i].empty())
+          recent.replace(numbers[i], manifest.catalog.digests[numbers[i]], std::move(chunks[i]));
+      }
+    }
+  }
+
+  void name_damage(const RemoteManifest& manifest, const Subject& subject) {
     const Description& description = manifest.catalog.description;
     std::map<std::uint32_t, std::string> damaged;
     for (std::uint32_t storage = 0, number = 0; storage < description.storages.size(); ++storage) {
       for (std::uint64_t left = chunk_count(description.storages[storage].size()); left > 0;
            --left, ++number) {
-        if (!manifest.is_zero(number) && !verdicts_.at(name_of(number)).empty())
-          damaged[storage] = verdicts_.at(name_of(number));
+        if (!manifest.is_zero(number) && !verdicts_.at(name_of(manifest, number)).empty())
+          damaged[storage] = verdicts_.at(name_of(manifest, number));
       }
     }
     for (const Damage& damage : description.name_damage(damaged))
@@ -183,7 +271,7 @@ class RemoteVerifier {
   std::vector<Subject> subjects_;
   std::unordered_map<Key, std::size_t> positions_;
   /// For each chunk, why it could not be had; empty if it could.
-  std::map<std::tuple<Sha256, Digest, Piece::Place>, std::string> verdicts_;
+  std::map<CopyName, std::string> verdicts_;
   std::set<Piece::Place> pieces_read_;
   std::map<Piece::Place, Piece> unread_;
   std::map<Key, Pack> packs_;
@@ -200,7 +288,7 @@ VerifyReport verify(const Call& call, Client& client, const std::optional<std::s
   const std::optional<ParsedRef> parsed = ref ? std::optional(parse_ref(*ref)) : std::nullopt;
   try {
     // What a gc has deleted meanwhile is no damage.
-    for (RootPtr root = client.require_root(call);;) {
+    for (RootPtr root = require_root_for_upkeep(call, client);;) {
       VerifyReport report = RemoteVerifier(call, client).run(*root, parsed);
       if (report.ok() || !client.move_on(call, root)) return report;
     }

@@ -54,6 +54,30 @@ TEST_F(Deltas, AFollowerMovesOneStepAndANewHostLittleMoreThanTheModel) {
   EXPECT_TRUE(bucket.verify().ok());
 }
 
+TEST_F(Deltas, TheBoundsHoldOnTheWireForSmallTensorsToo) {
+  constexpr std::uint64_t count = 12;
+  constexpr std::uint64_t bytes = count * 8192;
+  std::vector<TensorView> tensors;
+  for (std::uint64_t i = 0; i < count; ++i) tensors.push_back(weights(i, 4096));
+  const Store follower = new_store();
+  for (std::uint64_t step = 1; step <= effort(36, 140); ++step) {
+    Dict tree;
+    for (TensorView& tensor : tensors)
+      tree.set(cat("w", tree.members.size()), tensor = stepped(tensor, step));
+    publish("m", tree);
+    meddler->bytes_read = 0;
+    follower.pull(meddled, {"m"});
+    // The root and the history grow by a record with each step.
+    ASSERT_LT(meddler->bytes_read.exchange(0) - 150 * step, step == 1 ? bytes : bytes / 12) << step;
+    if (step % 3 != 0) continue;
+    ASSERT_TRUE(same(meddled.load("m"), tree));
+    ASSERT_LT(meddler->bytes_read, bytes * 3 / 2) << step;
+  }
+  meddler->bytes_read = 0;
+  EXPECT_TRUE(meddled.verify().ok());
+  EXPECT_LT(meddler->bytes_read, 2 * bytes_under(folder));
+}
+
 TEST_F(Deltas, LargeStepsStartTheChainAgainSoonerAndStillSpareAFollower) {
   const Store follower = new_store();
   TensorView tensor = weights(1, elements);
@@ -134,13 +158,15 @@ TEST_F(Deltas, ABaseThatTheRemoteHasLostIsNotUsed) {
   EXPECT_TRUE(same(pulled("tuned"), store.load("tuned")));
 }
 
-TEST_F(Deltas, ADamagedBaseInTheStoreGivesWayToTheRemotes) {
-  const TensorView first = weights(1, elements);
-  publish("m", with_weights(first));
+TEST_F(Deltas, DamagedBasesInTheStoreGiveWayToTheRemotes) {
+  TensorView tensor = weights(1, elements / 10);
   const Store host = new_store();
-  host.pull(bucket, {"m"});
-  rot(host, "m", "w");
-  publish("m", with_weights(stepped(first, 1)));
+  for (std::uint64_t step = 0; step < 10; ++step) {
+    publish("m", with_weights(tensor = stepped(tensor, step)));
+    host.pull(bucket, {"m"});
+  }
+  for (const Version& version : host.log("m")) rot(host, version, "w");
+  publish("m", with_weights(stepped(tensor, 10)));
   host.pull(bucket, {"m"});
   EXPECT_TRUE(same(host.load("m"), store.load("m")));
 }

@@ -95,6 +95,31 @@ TEST_F(HostileRemote, VerifyNamesTheVersionsToRemoveAndAPushThenMendsThem) {
   EXPECT_TRUE(bucket.verify().ok());
 }
 
+TEST_F(HostileRemote, ADamagedPieceIsNotSharedOnceItsVersionsHaveGone) {
+  publish("m", model_of({1, 2, 3}));
+  const fs::path pack = objects("packs").at(0);
+  publish("m", model_of({1, 2}));
+  collect();
+  flip_byte(pack, 2010);
+  bucket.remove("m:v1");
+  collect();
+  EXPECT_EQ(store.push(bucket, {"m:v1"}).moved_bytes, 1000);
+  EXPECT_TRUE(bucket.verify().ok());
+}
+
+TEST_F(HostileRemote, ANameWhoseHistoryIsLostCanBeGivenUp) {
+  publish("m", model_of({1}));
+  fs::remove_all(folder / "histories");
+  publish("other", model_of({2}));
+  const Remote fresh(folder);
+  EXPECT_TRUE(mentions(message_of<CorruptError>([&] { fresh.gc(); }), "the history of 'm'"));
+  fresh.remove("m", true);
+  fresh.gc();
+  const Store another = new_store();
+  EXPECT_EQ(another.push(fresh, {another.save("m", model_of({3}))}).versions.at(0).number, 2);
+  EXPECT_TRUE(fresh.verify().ok());
+}
+
 TEST_F(HostileRemote, ALostIndexCostsOnlyBytesUntilGcWritesAnother) {
   publish("m", model_of({1, 2}));
   fs::remove_all(folder / "indexes");

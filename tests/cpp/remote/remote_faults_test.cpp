@@ -123,9 +123,7 @@ TEST_P(RemoteFaults, AFailedRequestLosesNothingAndRepeatingFinishes) {
       } catch (const Stopped&) {
         EXPECT_EQ(fault, Fault::stall);
       }
-      // gc leaves a pack that arrived damaged for the next time.
-      check_and_repeat(stage, operation,
-                       acknowledged && (fault != Fault::wrong_body || operation.name != "gc"));
+      check_and_repeat(stage, operation, acknowledged);
       return requests > position;
     });
   }

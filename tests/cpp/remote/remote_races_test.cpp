@@ -221,6 +221,60 @@ TEST_F(RemoteRaces, AnExpectationIsHeldAgainstTheRootThatIsReplaced) {
   EXPECT_EQ(numbers_of(bucket.log("m")), (std::vector<std::uint64_t>{2, 1}));
 }
 
+TEST_F(RemoteRaces, AnOvertakenPushTakesNeitherTheNameNorTheTagBack) {
+  publish("m", model_of({1}));
+  store.save("m", model_of({2}), {}, {.tags = {"live"}});
+  meddler->before("put_if", "root", [&] {
+    store.save("m", model_of({3}), {}, {.tags = {"live"}});
+    store.push(bucket, {"m:live"});
+  });
+  EXPECT_EQ(store.push(meddled, {"m:live"}).versions.at(0).number, 2);
+  EXPECT_EQ(numbers_of(bucket.log("m")), (std::vector<std::uint64_t>{3, 2, 1}));
+  EXPECT_EQ(bucket.resolve("m:live").number, 3);
+}
+
+TEST_F(RemoteRaces, AnOvertakenPullDoesNotTakeTheTagBack) {
+  bucket.tag(publish("m", model_of({1})).versions[0], "live");
+  const Store host = new_store();
+  meddler->before("get", "packs/", [&] {
+    bucket.tag(publish("m", model_of({2})).versions[0], "live");
+    host.pull(bucket, {"m:live"});
+  });
+  host.pull(meddled, {"m:live"});
+  EXPECT_EQ(host.resolve("m:live").number, 2);
+}
+
+TEST_F(RemoteRaces, ALongPushKeepsThePacksThatItHasCommitted) {
+  store.save("m", Dict{{"w", dense_noise(1, 13 * chunk)}});
+  Environment hasty = EnvironmentScope::innermost();
+  hasty.commit_interval = 0s;
+  const EnvironmentScope scope(hasty);
+  ::setenv("MSTORE_CONNECTIONS", "1", 1);
+  meddler->before("put", "manifests/", [&] { EXPECT_GT(bucket.gc().dead_bytes, 0); });
+  EXPECT_EQ(store.push(meddled, {"m"}).moved_bytes, 13 * chunk);
+  ::unsetenv("MSTORE_CONNECTIONS");
+  EXPECT_TRUE(bucket.verify().ok());
+}
+
+TEST_F(RemoteRaces, AGcThatIsOvertakenDoesOnlyTheNewWorkAgain) {
+  make_a_wasteful_pack();
+  std::uint64_t rivals = 0;
+  std::size_t manifests_written = 0;
+  meddler->decide = [&](const Request& request) {
+    manifests_written += request.is("put", "manifests/") ? 1 : 0;
+    // Each shares a chunk that gc has moved, and one that it took for dead.
+    if (request.is("put_if", "root") && rivals < 3) push_from_elsewhere("m", model_of({1, 2, 10 + rivals++}));
+    return Fault::none;
+  };
+  meddled.gc({.grace = 0s});
+  EXPECT_EQ(manifests_written, 1);
+  for (const Version& version : bucket.log("m")) expect_whole(version.ref());
+  EXPECT_EQ(publish("next", model_of({1, 2, 12})).moved_bytes, 0);
+  collect();
+  expect_whole("next");
+  EXPECT_EQ(bucket.usage().coded_bytes, 5000);
+}
+
 /// The model is plain: a version that was acknowledged and not removed has the values that it was saved with.
 TEST_F(RemoteRaces, ThreadsPushPullRemoveAndCollectTogether) {
   const auto tree_of = [](std::uint64_t step) {
