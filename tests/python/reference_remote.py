@@ -141,7 +141,7 @@ class Remote:
 
         own, packs = self.pieces_of(manifest.table(3)), manifest.table(3).vector(0, "24sII")
         pieces = defaultdict(set)
-        for listed in [own, *(self.listed_in(*packs[pack]) for pack in manifest.vector(4, "I"))]:
+        for listed in [own, *(self.listed_in(*packs[pack]) for pack, _, _, _ in manifest.vector(4, "IIII"))]:
             for piece in listed:
                 pieces[piece.hash].add(piece)
         routes = [None if at == NO_PIECE else cheapest_route(pieces, own[at].hash) for at in manifest.vector(2, "I")]

@@ -190,7 +190,7 @@ def test_each_request_fails(trials, proxy, setenv):
             assert lasting or fault in ("wrong", "stall"), "a retry should have hidden it"
             return False
         except mstore.LossWarning:
-            assert fault == "wrong", "gc took a failed request for a damaged pack"
+            assert fault == "wrong" and lasting, "gc took a failed request for a damaged pack"
             return False
         return True
 

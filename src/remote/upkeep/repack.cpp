@@ -30,7 +30,7 @@ void Repacker::copy(std::span<const Piece> pieces, Stamp floor) {
       reader.add(wanted[next]);
     std::vector<PieceReader::Bytes> arrived(reader.pieces.size());
     // Damage may be the network's, so there is a second try.
-    for (int tries = 0; tries < 2 && std::ranges::count(arrived, nullptr) > 0; ++tries) {
+    for (int tries = 0; tries < 2 && std::count(arrived.begin(), arrived.end(), nullptr) > 0; ++tries) {
       reader.read(
           call_, backend_, [&](std::size_t i, PieceReader::Bytes bytes) { arrived[i] = std::move(bytes); },
           [&](std::size_t i, PieceReader::Fault fault) {

@@ -137,6 +137,8 @@ class ModelBroadcast:
         earlier = self._sent if sc is self._context and not self._unpersisted else None
         previous = self._shipment if earlier is not None and earlier.parcels else None
         opened = model if isinstance(model, Model) else None
+        if opened is not None:
+            opened._handle.will_read_all()
         shipment = native.ShipmentHandle(
             None if opened is None else opened._handle, model if opened is None else None, previous
         )
