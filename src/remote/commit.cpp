@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.hpp"
+#include "remote/probe.hpp"
 
 namespace mstore::remote {
 namespace {
@@ -17,44 +18,6 @@ std::uint64_t endpoint_hash(const Backend& backend) {
 
 bool is_probed(const Root& root, const Backend& backend) {
   return std::ranges::count(root.probed, endpoint_hash(backend)) > 0;
-}
-
-/// What the server did wrong, if anything.
-std::string probe_once(const Call& call, Backend& backend, const std::string& key) {
-  const auto put = [&](const Call& branch, const std::string& tag) {
-    return backend.put_if(branch, key, bytes_of(Digest::random().hex()), tag);
-  };
-  const std::optional<std::string> tag = put(call, "");
-  if (!tag) return "refused to create an object that did not exist";
-  if (tag->empty()) return "gave no ETag";
-  std::string wrong = *tag;
-  char& digit = wrong[wrong.size() / 2];
-  digit = digit == '1' ? '2' : '1';
-  std::array<bool, 2> taken{};
-  call.together(2, 2, [&](const Call& branch, std::size_t i) {
-    taken[i] = put(branch, i == 0 ? "" : wrong).has_value();
-  });
-  if (taken[0]) return "overwrote an object in spite of If-None-Match";
-  if (taken[1]) return "overwrote an object in spite of If-Match";
-  return put(call, *tag) ? "" : "refused an If-Match that was right";
-}
-
-void probe(const Call& call, Backend& backend, Stamp floor) {
-  std::vector<std::string> keys;
-  std::string fault;
-  // A refusal may also be the echo of a lost answer, or a gc's doing.
-  do {
-    fault = probe_once(call, backend, keys.emplace_back(Key::fresh(backend, floor).path(Kind::probe)));
-  } while (fault.starts_with("refused") && keys.size() < 4);
-  try {
-    backend.remove(call.in_a_hurry(), keys);
-  } catch (const RemoteError&) {
-    // A pusher need not be allowed to delete. gc takes it.
-  }
-  if (fault.empty()) return;
-  throw UnsupportedError(cat("the server of ", quote(backend.endpoint()), " ", fault,
-                             ", so two writers could lose each other's versions; nothing was changed. Use a ",
-                             "service with conditional writes, or push to a folder and copy that"));
 }
 
 bool holds_histories(const Call& call, Backend& backend) {
@@ -167,7 +130,7 @@ class Swap {
 
 void require_conditional_writes(const Call& call, Client& client, const Root& root) {
   if (is_probed(root, client.backend()) || client.is_probed()) return;
-  probe(call, client.backend(), root.floor);
+  remove_probes(call, client.backend(), probe_conditional_writes(call, client.backend(), root.floor));
   client.set_probed();
 }
 
@@ -187,17 +150,22 @@ RootPtr create_remote(const Call& call, Client& client) {
   Backend& backend = client.backend();
   Root first{.identity = Digest::random(), .probed = {endpoint_hash(backend)}};
   bool orphaned = false;
+  std::vector<std::string> probes;
   call.together(2, 2, [&](const Call& branch, std::size_t i) {
-    i == 0 ? void(orphaned = holds_histories(branch, backend)) : probe(branch, backend, 0);
+    if (i == 0) orphaned = holds_histories(branch, backend);
+    if (i == 1) probes = probe_conditional_writes(branch, backend, 0);
   });
   client.set_probed();
-  if (!orphaned) {
-    if (const auto tag = backend.put_if(call, Root::key, first.encode().bytes(), "")) {
-      first.tag = *tag;
-      RootPtr created = std::make_shared<Root>(std::move(first));
-      client.note(created);
-      return created;
-    }
+  std::optional<std::string> tag;
+  call.together(orphaned ? 1 : 2, 2, [&](const Call& branch, std::size_t i) {
+    if (i == 0) remove_probes(branch, backend, probes);
+    if (i == 1) tag = backend.put_if(branch, Root::key, first.encode().bytes(), "");
+  });
+  if (tag) {
+    first.tag = *tag;
+    RootPtr created = std::make_shared<Root>(std::move(first));
+    client.note(created);
+    return created;
   }
   for (int reads = 0; reads < (orphaned ? 1 : most_idle_refusals); ++reads) {
     if (RootPtr rival = client.root(call)) return rival;

@@ -8,6 +8,7 @@ sources = files(
   'pack_writer.cpp',
   'piece_reader.cpp',
   'pieces.cpp',
+  'probe.cpp',
   'remote_model.cpp',
   'remote_source.cpp',
   'root.cpp',

@@ -50,16 +50,16 @@ void PackWriter::send() {
   const auto connections =
       static_cast<unsigned>(std::clamp<std::uint64_t>(expected_ / pack_size() / 8, 3, 10));
   wait_until_at_most(net::connection_count(connections) - 1);
-  auto upload = [this, pack = Pack{key_, static_cast<std::uint32_t>(filled_)}, progress = progress_,
-                 memory = std::exchange(memory_, {}), pieces = std::exchange(pieces_, {})]() mutable {
-    const Buffer bytes = std::move(memory);
-    PieceTableBuilder builder;
-    builder.add(pack);
-    for (const Piece& piece : pieces) builder.add(piece);
-    const Object table = builder.finish(Kind::pack);
-    std::ranges::copy(table.bytes(), bytes.data + pack.table_offset);
-    pack.size = static_cast<std::uint32_t>(pack.table_offset + table.bytes().size());
+  Pack pack{key_, static_cast<std::uint32_t>(filled_)};
+  PieceTableBuilder builder;
+  builder.add(pack);
+  for (const Piece& piece : std::exchange(pieces_, {})) builder.add(piece);
+  const Object table = builder.finish(Kind::pack);
+  std::ranges::copy(table.bytes(), memory_.data + pack.table_offset);
+  pack.size = static_cast<std::uint32_t>(pack.table_offset + table.bytes().size());
 
+  auto upload = [this, pack, progress = progress_, memory = std::exchange(memory_, {})]() mutable {
+    const Buffer bytes = std::move(memory);
     std::int64_t sent = 0;
     std::int64_t shown = 0;
     const auto on_sent = [&](std::int64_t more) {
@@ -69,24 +69,31 @@ void PackWriter::send() {
     };
     backend_.put(call_, pack.key.path(Kind::pack), {bytes.data, pack.size}, on_sent);
     if (on_uploaded_) on_uploaded_(pack);
-    return PieceTable::of_pack(table, pack);
   };
-  uploads_.push_back(std::async(std::launch::async, std::move(upload)));
+  uploads_.emplace_back(PieceTable::of_pack(table, pack), std::async(std::launch::async, std::move(upload)));
 }
 
 void PackWriter::wait_until_at_most(std::size_t uploads) {
-  for (;; uploads_.front().wait_for(std::chrono::milliseconds(5))) {
+  for (;; uploads_.front().second.wait_for(std::chrono::milliseconds(5))) {
     call_.report();
     for (auto upload = uploads_.begin(); upload != uploads_.end();) {
-      if (upload->wait_for(std::chrono::seconds(0)) != std::future_status::ready) {
+      if (upload->second.wait_for(std::chrono::seconds(0)) != std::future_status::ready) {
         ++upload;
         continue;
       }
-      uploaded_.push_back(upload->get());
+      upload->second.get();
+      uploaded_.push_back(std::move(upload->first));
       upload = uploads_.erase(upload);
     }
     if (uploads_.size() <= uploads) return;
   }
+}
+
+std::vector<PieceTable> PackWriter::seal() {
+  if (!pieces_.empty()) send();
+  std::vector<PieceTable> tables;
+  for (const auto& upload : uploads_) tables.push_back(upload.first);
+  return tables;
 }
 
 void PackWriter::flush() {

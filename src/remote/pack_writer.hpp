@@ -27,6 +27,8 @@ class PackWriter {
   /// Returns the piece with its place. The call's progress advances by `progress` as its bytes go out. It
   /// waits while too many packs are on their way.
   Piece add(Piece piece, std::span<const std::byte> bytes, std::uint64_t progress);
+  /// Starts to upload what it holds, and returns the tables of all the packs that are on their way.
+  std::vector<PieceTable> seal();
   /// Uploads what it holds, and waits for every upload.
   void flush();
   /// The tables of the packs that have been uploaded since it was last asked.
@@ -50,7 +52,7 @@ class PackWriter {
   std::uint64_t progress_ = 0;
   std::vector<Piece> pieces_;
 
-  std::list<std::future<PieceTable>> uploads_;
+  std::list<std::pair<PieceTable, std::future<void>>> uploads_;
   std::vector<PieceTable> uploaded_;
 };
 

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "base/text.hpp"
+#include "base/threads.hpp"
 #include "model/model_id.hpp"
 #include "remote/commit.hpp"
 #include "store/seal.hpp"
@@ -111,7 +112,7 @@ class Pusher {
           fresh >= most_versions_in_a_commit || chunks >= most_chunks_in_a_commit ||
           (fresh > 0 && Clock::now() - last_commit_ > call_.context().environment().commit_interval);
       if (done < order.size() && (!is_due || done < past_older)) continue;
-      upload_manifests(batch);
+      write_manifests(batch);
       remote = commit(name, batch, done == order.size(), copies);
       batch.clear();
       chunks = fresh = 0;
@@ -212,18 +213,34 @@ class Pusher {
     last_commit_ = Clock::now();
   }
 
-  void upload_manifests(std::vector<Prepared>& batch) {
+  /// They are uploaded with the commit's other records.
+  void write_manifests(std::vector<Prepared>& batch) {
     std::vector<Prepared*> wanted;
     for (Prepared& version : batch) {
       if (version.manifest && version.record.manifest.size == 0) wanted.push_back(&version);
     }
-    if (stock_) stock_->flush();
-    call_.together(wanted.size(), net::connection_count(8), [&](const net::Call& branch, std::size_t i) {
+    if (stock_) stock_->seal();
+    unsent_.assign(wanted.size(), std::nullopt);
+    call_.together(wanted.size(), thread_count(), [&](const net::Call& branch, std::size_t i) {
       Prepared& version = *wanted[i];
-      version.record.manifest = remote::RemoteManifest::encode(branch, version.manifest->catalog(),
-                                                               version.hashes, stock_->holdings())
-                                    .upload(branch, client_.backend(), remote::Kind::manifest, root_->floor);
+      const remote::Object object = remote::RemoteManifest::encode(branch, version.manifest->catalog(),
+                                                                   version.hashes, stock_->holdings());
+      version.record.manifest = {remote::Key::fresh(client_.backend(), root_->floor), object.bytes().size(),
+                                 object.sum()};
+      unsent_[i].emplace(version.record.manifest.key, object);
     });
+  }
+
+  /// All at once, and beside the last packs.
+  void upload_records(Root& next, remote::RemoteHistory& history, std::span<const Digest> added) {
+    call_.together(2 + unsent_.size(), net::connection_count(8), [&](const net::Call& branch, std::size_t i) {
+      if (i == 0) return remote::enter_history(branch, client_, next, history);
+      if (i == 1) return stock_ ? stock_->enter_index(branch, next, added) : void();
+      const auto& [key, object] = unsent_[i - 2].value();
+      client_.backend().put(branch, key.path(remote::Kind::manifest), object.bytes(), nullptr);
+    });
+    unsent_.clear();
+    if (stock_) stock_->flush();
   }
 
   /// Returns the remote's history, and sets the commits that stand there for the batch's.
@@ -242,12 +259,11 @@ class Pusher {
       if (added.empty() && moved_tags.empty()) return {};
 
       Root next = current;
-      call_.together(stock_ ? 2 : 1, 2, [&](const net::Call& branch, std::size_t i) {
-        i == 0 ? remote::enter_history(branch, client_, next, *history)
-               : stock_->enter_index(branch, next, added);
-      });
+      upload_records(next, *history, added);
       return next;
     });
+    // If a rival has pushed the same version, they may not have been waited for.
+    if (stock_) stock_->flush();
     committed(true);
     // It was about the remote before this push.
     expect_ = {};
@@ -271,6 +287,7 @@ class Pusher {
   Clock::time_point last_commit_ = Clock::now();
   /// Not before it is needed, so that a push with nothing to do reads no index.
   std::optional<Stock> stock_;
+  std::vector<std::optional<std::pair<remote::Key, remote::Object>>> unsent_;
   Digest stock_identity_;
   std::vector<remote::PieceTable> carried_;
 };

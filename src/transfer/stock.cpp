@@ -81,14 +81,24 @@ bool Stock::holds_under(const remote::Root& root) const {
   return root.identity == root_->identity && root.collections == root_->collections;
 }
 
-bool Stock::gather() {
-  for (PieceTable& table : packs_.take_uploaded()) {
+void Stock::own(std::vector<PieceTable> packs) {
+  for (PieceTable& table : packs) {
+    if (holdings_.packs().contains(table.packs()[0].key)) continue;
     // Its pieces are among the holdings already.
     holdings_.add(table.packs()[0]);
     uncommitted_.push_back(std::move(table));
     new_index_.reset();
   }
+}
+
+bool Stock::gather() {
+  own(packs_.take_uploaded());
   return !uncommitted_.empty();
+}
+
+void Stock::seal() {
+  own(packs_.seal());
+  gather();
 }
 
 void Stock::flush() {

@@ -19,6 +19,9 @@ class Stock {
 
   /// Whether everything in it may still be named under this root.
   bool holds_under(const remote::Root& root) const;
+  /// Counts the packs that are on their way as if they had arrived, so that the records that name them can
+  /// travel beside them. No commit may be made before `flush`.
+  void seal();
   /// Waits for the packs that are on their way.
   void flush();
   /// Enters in `next` an index of the packs that have arrived and of these models, joined with small ones so
@@ -37,6 +40,7 @@ class Stock {
  private:
   void read_indexes();
   void read_uploads();
+  void own(std::vector<remote::PieceTable> packs);
 
   const net::Call& call_;
   remote::Client& client_;

@@ -37,7 +37,7 @@ GUARDS = [
     (
         "gc deletes only below its floor",
         ["GcSparesWhatIsAboveItsFloor"],
-        (GC, "object.second.stamp >= floor", "floor == 0"),
+        (GC, "object.second.stamp >= floor", "floor == 1"),
     ),
     (
         "stamps are never below the floor",

@@ -69,7 +69,7 @@ TEST_F(RemoteRaces, APushCommitsWhileGcMarks) {
 TEST_F(RemoteRaces, GcSparesWhatIsAboveItsFloor) {
   make_a_wasteful_pack();
   store.save("new", model_of({5}));
-  meddler->before("put", "manifests/", [&] { EXPECT_EQ(bucket.gc().freed_bytes, 0); });
+  meddler->before("put_if", "root", [&] { EXPECT_EQ(bucket.gc().freed_bytes, 0); });
   store.push(meddled, {"new"});
   expect_whole("new");
 }
@@ -80,7 +80,7 @@ TEST_F(RemoteRaces, ASlowClockStillStampsAboveTheFloor) {
   meddler->skew = -1000h;
   store.save("new", model_of({5}));
   const auto stopped_before_its_commit = [&](const Request& request) {
-    return request.is("put", "manifests/") ? Fault::error : Fault::none;
+    return request.is("put_if", "root") ? Fault::error : Fault::none;
   };
   meddler->decide = stopped_before_its_commit;
   EXPECT_THROW(store.push(meddled, {"new"}), RemoteError);
