@@ -1,6 +1,7 @@
 #include "remote/pack_writer.hpp"
 
 #include <algorithm>
+#include <cstring>
 
 #include "model/description.hpp"
 #include "os/mapping.hpp"
@@ -38,7 +39,7 @@ Piece PackWriter::add(Piece piece, std::span<const std::byte> bytes, std::uint64
   piece.pack = key_;
   piece.offset = static_cast<std::uint32_t>(filled_);
   piece.length = static_cast<std::uint32_t>(bytes.size());
-  std::ranges::copy(bytes, memory_.data + filled_);
+  std::memcpy(memory_.data + filled_, bytes.data(), bytes.size());
   filled_ += bytes.size();
   progress_ += progress;
   pieces_.push_back(piece);

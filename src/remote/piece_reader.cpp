@@ -1,6 +1,7 @@
 #include "remote/piece_reader.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 
 #include "base/text.hpp"
@@ -81,7 +82,7 @@ void PieceReader::read(const Call& call, Backend& backend,
             std::min<std::uint64_t>(part.size(), (in_gap ? piece.offset : end_of(piece)) - at);
         if (at == piece.offset) bytes = std::make_unique_for_overwrite<std::byte[]>(piece.length);
         if (!in_gap) {
-          std::ranges::copy(part.first(length), bytes.get() + (at - piece.offset));
+          std::memcpy(bytes.get() + (at - piece.offset), part.data(), length);
           branch.advance(static_cast<std::int64_t>(length));
         }
         part = part.subspan(length);

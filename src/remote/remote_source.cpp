@@ -1,6 +1,7 @@
 #include "remote/remote_source.hpp"
 
 #include <algorithm>
+#include <cstring>
 
 #include "remote/remote_model.hpp"
 #include "tensor/memory.hpp"
@@ -128,7 +129,7 @@ class RemoteSource final : public Source, public std::enable_shared_from_this<Re
       // Another thread may have fetched it too, and its views have been written to since.
       const std::lock_guard chunk_lock(chunk_mutexes_[number % chunk_mutexes_.size()]);
       if (memory_.lock()->filled[number]) return;
-      std::ranges::copy(bytes, map(use.storage).data + use.index * chunk_size);
+      std::memcpy(map(use.storage).data + use.index * chunk_size, bytes.data(), bytes.size());
       memory_.lock()->filled[number] = true;
     });
   }
