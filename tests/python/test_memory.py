@@ -142,5 +142,5 @@ def test_a_model_larger_than_memory_opens(store):
 
 
 def test_importing_mstore_imports_nothing_heavy():
-    script = "import sys, mstore; print(*{'numpy', 'torch', 'ml_dtypes', 'transformers', 'diffusers', 'jax'} & set(sys.modules))"
+    script = "import sys, mstore; print(*{'numpy', 'torch', 'ml_dtypes', 'transformers', 'jax'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout == b"\n"

@@ -80,7 +80,7 @@ def test_copy_mode_maps_nothing_and_turns_a_fault_into_an_error(tmp_path):
             model["b"]
 
 
-@pytest.mark.parametrize("option", [{"mode": "rw"}, {"framework": "jax"}, {"select": []}])
+@pytest.mark.parametrize("option", [{"mode": "rw"}, {"framework": "tensorflow"}, {"select": []}])
 def test_a_bad_option_is_named(store, saved, option):
     with pytest.raises(ValueError, match=next(iter(option))):
         store.load(saved, **option)

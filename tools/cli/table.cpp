@@ -33,13 +33,16 @@ std::size_t width_of(const std::string& text) {
   return width;
 }
 
-/// Breaks after a space or a separator, where there is one in the second half of the line.
-std::vector<std::string> break_lines(const std::string& text, std::size_t columns) {
+/// Breaks after a space or a separator, where there is one in the second half of the line. Every line but the
+/// first starts with `indent`.
+std::vector<std::string> break_lines(const std::string& text, std::size_t columns,
+                                     std::string_view indent = "") {
   std::vector<std::string> lines;
   for (const char* start = text.c_str(); *start != '\0';) {
     const char* end = start;
     const char* seam = nullptr;
-    for (std::size_t width = 0; *end != '\0';) {
+    const std::string_view margin = lines.empty() ? "" : indent;
+    for (std::size_t width = margin.size(); *end != '\0';) {
       const char* next = end;
       width += take_letter(next);
       if (width > columns && end != start) break;
@@ -52,7 +55,7 @@ std::vector<std::string> break_lines(const std::string& text, std::size_t column
       end = next;
     }
     if (*end != '\0' && *end != ' ' && seam != nullptr) end = seam;
-    lines.emplace_back(start, end);
+    lines.push_back(cat(margin, std::string_view(start, end)));
     start = *end == ' ' ? end + 1 : end;
   }
   return lines;
@@ -120,7 +123,8 @@ void Table::print_line(const Row& row, const Widths& widths) const {
 void Table::print_broken(const Row& row, const Widths& widths) const {
   std::vector<Row> lines;
   for (std::size_t i = 0; i < std::min(row.size(), widths.size()); ++i) {
-    const std::vector<std::string> parts = break_lines(row[i].text, widths[i]);
+    // Indented, the rest of a name does not pass for a row.
+    const std::vector<std::string> parts = break_lines(row[i].text, widths[i], gap);
     lines.resize(std::max(lines.size(), parts.size()), Row(row.size(), ""));
     for (std::size_t line = 0; line < parts.size(); ++line) lines[line][i] = {parts[line], row[i].style};
   }
