@@ -56,6 +56,15 @@ def test_views_odd_shapes_and_every_way_in(jax, store, tmp_path):
         store.load("m", framework="jax", device="cpu:99")
 
 
+def test_safe_open_gives_what_safetensors_gives(jax, tmp_path):
+    import safetensors.numpy
+
+    safetensors.numpy.save_file({"w": np.eye(3, dtype=np.float32)}, path := tmp_path / "m.safetensors")
+    with mstore.torch.safe_open(path, "flax") as ours, safetensors.safe_open(path, "flax") as theirs:
+        for take in (lambda f: f.get_tensor("w"), lambda f: f.get_slice("w")[1:], lambda f: f.get_tensors()["w"]):
+            assert isinstance(take(ours), jax.Array) and take(ours).tolist() == take(theirs).tolist()
+
+
 def test_narrowing_is_never_silent(jax, store):
     store.save("m", {"ids": np.arange(3), "large": np.array([1 << 40]), "pi": np.array([np.pi])})
     assert store.load("m", framework="jax", select="ids")["ids"].dtype == np.int32

@@ -1,6 +1,7 @@
 """`mstore.sentence_transformers`. What the library loads from the folder decides."""
 
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -102,6 +103,21 @@ def test_a_plain_model_options_and_refusals(st, store, tmp_path):
             load(store, "m", **options)
     with pytest.raises(mstore.NotFoundError, match="whole folder"):
         load(store, store.save("bare", {}))
+
+
+def test_it_can_be_trained_pickled_and_saved_with_its_card(st, store, tmp_path):
+    with_dense(st, tmp_path / "backbone").save(str(tmp_path / "saved"), create_model_card=False)
+    store.import_model(tmp_path / "saved", "m")
+    model = mstore.sentence_transformers.load(store, "m")
+    before = outputs(model)
+    model(model.preprocess(TEXTS))["sentence_embedding"][:, 0].sum().backward()
+    torch.optim.SGD(model.parameters(), lr=1).step()
+    after = outputs(pickle.loads(pickle.dumps(model)))
+    model.save(str(tmp_path / "tuned"))
+    store.import_model(tmp_path / "tuned", "tuned")
+    assert not torch.allclose(before, after)
+    for ref, expected in ("m", before), ("tuned", after):
+        torch.testing.assert_close(outputs(mstore.sentence_transformers.load(store, ref)), expected)
 
 
 def test_a_model_of_the_hub(st, store):

@@ -88,7 +88,7 @@ class OpenFile:
     def __init__(
         self, filename: "PathLike | Model", framework: Framework, device: Any = "cpu", *, backend: str = "mmap"
     ) -> None:
-        spelt: Framework = "torch" if str(framework) == "pytorch" else framework
+        spelt: Framework = "torch" if str(framework) == "pytorch" else "jax" if str(framework) == "flax" else framework
         self._loader = Loader(spelt, device)
         mode = mode_of(backend)
         # safetensors shares memory between look-ups only for mapped torch tensors.
@@ -132,6 +132,7 @@ class OpenFile:
             return {name: self.get_tensor(name) for name in self._model}
         # A loader of its own moves shared storages once, and then lets go of them.
         loader = Loader("torch" if self._loader.torch else "numpy", self._loader.device)
+        loader.to_jax = self._loader.to_jax
         return {name: self._model._handle.get(name).unpack(loader) for name in self._model}
 
     def get_slice(self, name: str) -> "_Slice":
@@ -139,6 +140,8 @@ class OpenFile:
         return _Slice(self, tensor, self._model.info(name))
 
     def _moved(self, tensor: Any) -> Any:
+        if self._loader.to_jax is not None:
+            return self._loader.to_jax(tensor)
         return tensor if self._loader.device is None else tensor.to(self._loader.device)
 
 
