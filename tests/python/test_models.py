@@ -171,7 +171,7 @@ def test_a_writer_consumes_each_tensor_and_never_ties(store):
         for i in range(3):
             buffer[:] = i
             writer.add(f"t{i}", buffer)
-        for name, value in (("t0", buffer), ("bad", {1})):
+        for name, value in (("t0", buffer), ("bad", object())):
             with pytest.raises(mstore.Error, match=name):
                 writer.add(name, value)
         assert store.names() == []
