@@ -86,8 +86,8 @@ net::Response Service::ask(const net::Call& call, net::Url& url) const {
 }
 
 Listing Service::list(const net::Call& call) const {
-  const std::string model = cat("/api/models/", address_.repository);
-  net::Url url = url_of(cat(model, "/revision/", net::escape(address_.revision)));
+  net::Url url =
+      url_of(cat("/api/models/", address_.repository, "/revision/", net::escape(address_.revision)));
   const std::string answer = ask(call, url).body;
   const Value about = parse_json(answer, url.shown());
   const auto* commit = member_of<std::string>(about, "sha");
@@ -95,8 +95,21 @@ Listing Service::list(const net::Call& call) const {
   if (is_git_hash(address_.revision) && *commit != address_.revision)
     refuse_answer("it names another commit");
 
-  Listing listing{*commit};
-  url = url_of(cat(model, "/tree/", listing.commit, "?recursive=true&expand=false"));
+  try {
+    return list_files(call, *commit);
+  } catch (const NotFoundError&) {
+    // A mirror's record of a branch can be older than its files, which name their own commit.
+    url = url_of(cat("/", address_.repository, "/resolve/", net::escape(address_.revision), "/config.json"));
+    const std::string later = follow(call, url, {}).header("x-repo-commit");
+    if (is_git_hash(address_.revision) || !is_git_hash(later) || later == *commit) throw;
+    return list_files(call, later);
+  }
+}
+
+Listing Service::list_files(const net::Call& call, const std::string& commit) const {
+  Listing listing{commit};
+  net::Url url =
+      url_of(cat("/api/models/", address_.repository, "/tree/", commit, "?recursive=true&expand=false"));
   for (std::size_t pages = 0; pages < most_pages && listing.files.size() <= most_listed_files; ++pages) {
     const net::Response page = ask(call, url);
     add_page(listing, page.body);

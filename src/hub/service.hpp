@@ -40,6 +40,7 @@ class Service {
   net::Response ask(const net::Call& call, net::Url& url) const;
   net::Response ask_for_range(const net::Call& call, net::Url& url, std::uint64_t size, Range& left,
                               const Receiver& receiver) const;
+  Listing list_files(const net::Call& call, const std::string& commit) const;
   void add_page(Listing& listing, const std::string& page) const;
   [[noreturn]] void refuse_answer(const std::string& cause) const;
   [[noreturn]] void fail(const net::Url& url, const net::Response& response) const;

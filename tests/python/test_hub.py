@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers as hf
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, list_repo_files
 
 from mstore.transformers import from_pretrained, load_tokenizer
 
@@ -25,8 +25,10 @@ def _free_the_disk(tmp_path):
 
 
 def snapshot(name):
-    patterns = ["*.json", "*.txt", "*.model", "model.safetensors"]
-    return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["onnx/*", "coreml/*"]))
+    # File by file, since a mirror may not list the commit that snapshot_download is told of.
+    wanted = [file for file in list_repo_files(name) if re.fullmatch(r"[^/]*\.(json|txt|model)|model.safetensors", file)]
+    (folder,) = {Path(hf_hub_download(name, file)).parent for file in wanted}
+    return folder
 
 
 @torch.no_grad()
