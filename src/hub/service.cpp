@@ -100,7 +100,7 @@ Listing Service::list(const net::Call& call) const {
   } catch (const NotFoundError&) {
     // A mirror's record of a branch can be older than its files, which name their own commit.
     url = url_of(cat("/", address_.repository, "/resolve/", net::escape(address_.revision), "/config.json"));
-    const std::string later = follow(call, url, {}).header("x-repo-commit");
+    const std::string later = follow(call, url, {.method = "HEAD"}).header("x-repo-commit");
     if (is_git_hash(address_.revision) || !is_git_hash(later) || later == *commit) throw;
     return list_files(call, later);
   }

@@ -26,7 +26,9 @@ def _free_the_disk(tmp_path):
 
 def snapshot(name):
     # File by file, since a mirror may not list the commit that snapshot_download is told of.
-    wanted = [file for file in list_repo_files(name) if re.fullmatch(r"[^/]*\.(json|txt|model)|model.safetensors", file)]
+    wanted = [
+        file for file in list_repo_files(name) if re.fullmatch(r"[^/]*\.(json|txt|model)|model.safetensors", file)
+    ]
     (folder,) = {Path(hf_hub_download(name, file)).parent for file in wanted}
     return folder
 

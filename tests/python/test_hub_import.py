@@ -116,16 +116,6 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_mirror_with_an_old_record_of_the_branch_gives_the_commit_that_it_has(hub, store):
-    def old_record(handler):
-        if stale := "/revision/" in handler.path:
-            handler.answer(200, json.dumps({"sha": "1" * 40}).encode())
-        return stale
-
-    repository, hub.intercept = publish(hub), old_record
-    assert store.import_model("hf://org/m", "m").metadata["mstore.hub_commit"] == repository.commit
-
-
 def test_one_set_of_weights_comes_with_its_companions(hub, store, tmp_path, layout):
     wanted, others, select = LAYOUTS[layout]
     sizes = {name: 65 * MIB for name in others.split() if name.startswith("huge")}
@@ -328,3 +318,13 @@ def test_a_real_model_equals_its_snapshot(store, tmp_path, monkeypatch):
         store.import_model(f"hf://{name}", "m")
     folder = Path(snapshot_download(name, ignore_patterns="*.bin"))
     assert_equals_local_import(store, folder, folder.name, name)
+
+
+def test_a_mirror_with_an_old_record_of_the_branch_gives_the_commit_that_it_has(hub, store):
+    def old_record(handler):
+        if stale := "/revision/" in handler.path:
+            handler.answer(200, json.dumps({"sha": "1" * 40}).encode())
+        return stale
+
+    repository, hub.intercept = publish(hub), old_record
+    assert store.import_model("hf://org/m", "m").metadata["mstore.hub_commit"] == repository.commit

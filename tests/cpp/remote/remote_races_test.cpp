@@ -61,7 +61,7 @@ TEST_F(RemoteRaces, WithinTheGraceAStalledPushSendsNothingTwice) {
 TEST_F(RemoteRaces, APushCommitsWhileGcMarks) {
   publish("old", model_of({1}));
   bucket.remove("old", true);
-  meddler->before("put_if", "root", [&] { push_from_elsewhere("m", model_of({1})); });
+  meddler->before("put_if", "root", [&] { EXPECT_EQ(publish("m", model_of({1})).moved_bytes, 0); });
   meddled.gc({.grace = 0s});
   expect_whole("m");
 }
