@@ -87,7 +87,13 @@ install_long_servers() {
 }
 
 install_long_packages() {
-  install_python "$venv" "$root"/tools/needs/long.pip
+  install_python "$venv" "$root"/tools/needs/long.pip && install_transformers_4
+}
+
+# To load exports with. It goes in a folder of its own, and uses the environment's torch.
+install_transformers_4() {
+  [[ -d $root/build/transformers-4 ]] ||
+    quietly "$venv/bin/pip" install --no-compile --no-deps --target "$root"/build/transformers-4 -r "$root"/tools/needs/transformers-4.pip
 }
 
 install_test_packages() {

@@ -14,6 +14,7 @@ sources = files(
   'gguf/reader.cpp',
   'gguf/writer.cpp',
   'impostors.cpp',
+  'io/checkpoint_names.cpp',
   'io/input.cpp',
   'io/json.cpp',
   'io/output.cpp',

@@ -1,7 +1,10 @@
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
+import mstore
 from mstore.torch import MismatchError, attach, state
 
 TOKENS = torch.tensor([[1, 2, 3], [4, 5, 6]])
@@ -164,3 +167,63 @@ def test_extra_state_goes_through_its_module(store):
     tree = store.load(store.save("m", state(saved)))
     assert list(attach(model, tree).copied) == ["_extra_state"]
     assert (model.calls, model.weight.data_ptr()) == (5, tree["weight"].data_ptr())
+
+
+def test_each_old_tensor_is_freed_before_the_next_is_copied(store):
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.Tensor.to:
+                alive.append(sum(not storage.expired() for storage in old))
+            return function(*args, **kwargs or {})
+
+    model, alive = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), []
+    floats = {name: tensor.half() for name, tensor in model.state_dict().items() if tensor.is_floating_point()}
+    old = [StorageWeakRef(model.state_dict()[name].untyped_storage()) for name in floats]
+    tree = store.load(store.save("m", floats))
+    with Watch():
+        attach(model, tree, strict=False)
+    assert alive == [6, 5, 4, 3, 2, 1]
+
+
+def test_torchao_takes_only_its_own_tensors():
+    def quantized():
+        model = nn.Sequential(nn.Linear(8, 8))
+        quantize_(model, Int8WeightOnlyConfig())
+        return model
+
+    saved, sample = quantized(), torch.ones(8)
+    with pytest.raises(MismatchError, match="quantise afterwards"):
+        attach(quantized(), nn.Sequential(nn.Linear(8, 8)).state_dict())
+    for model in quantized(), nn.Sequential(nn.Linear(8, 8)):
+        attach(model, saved.state_dict())
+        assert torch.equal(model(sample), saved(sample))
+
+
+def sharded_rank(rank, ranks, folder):
+    from torch.distributed.fsdp import fully_shard
+
+    torch.distributed.init_process_group("gloo", init_method=f"file://{folder}/meeting", rank=rank, world_size=ranks)
+    try:
+        tree, sample = mstore.Store(f"{folder}/store").load("m"), torch.ones(4)
+        model = fully_shard(nn.Linear(4, 5), mesh=torch.distributed.init_device_mesh("cpu", (ranks,)))
+        # This leaves it gathered.
+        model(sample)
+        assert set(attach(model, tree).copied) == {"weight", "bias"}
+        assert torch.equal(model(sample), nn.functional.linear(sample, **tree))
+        with pytest.raises(MismatchError, match="full_tensor"):
+            attach(nn.Linear(4, 5), model.state_dict())
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_fsdp2_gets_its_shards(store, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store.save("m", nn.Linear(4, 5).state_dict())
+    sharded_rank(0, 1, tmp_path)
+
+
+@pytest.mark.long
+def test_fsdp2_on_two_ranks(store, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store.save("m", nn.Linear(4, 5).state_dict())
+    torch.multiprocessing.spawn(sharded_rank, (2, tmp_path), nprocs=2)

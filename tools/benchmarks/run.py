@@ -16,7 +16,7 @@ from statistics import median, quantiles
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
-SUITES = ["weights", "upkeep", "scale", "quantize", "coding", "spark", "remote"]
+SUITES = ["weights", "upkeep", "scale", "quantize", "coding", "spark", "remote", "serving"]
 #: How often each build runs a suite in a comparison, at most.
 ROUNDS = 3
 Row = dict[str, Any]

@@ -10,6 +10,7 @@
 #include "formats/folder/shard_index.hpp"
 #include "formats/folder/weight_files.hpp"
 #include "formats/gguf/gguf.hpp"
+#include "formats/io/checkpoint_names.hpp"
 #include "formats/onnx/onnx.hpp"
 #include "formats/safetensors/safetensors.hpp"
 #include "model/source.hpp"
@@ -111,8 +112,9 @@ class FolderWriter {
     return true;
   }
 
-  void write_weights(const std::string& prefix, const std::string& file, const Value& tree,
-                     const Dict& metadata) {
+  void write_weights(const std::string& prefix, const std::string& file, Value tree, Dict metadata) {
+    restore_checkpoint_names(model_, prefix, tree, metadata);
+    files_.erase(cat(prefix, checkpoint_recipe_name));
     const bool is_gguf = file.ends_with(".gguf");
     if (weights_ == FolderWeights::as_imported) {
       if (is_gguf) return gguf::write_tree(claim(prefix + file), tree, metadata);

@@ -8,6 +8,7 @@
 #include "base/report.hpp"
 #include "base/text.hpp"
 #include "formats/io/byte_cursor.hpp"
+#include "formats/io/checkpoint_names.hpp"
 #include "formats/io/json.hpp"
 #include "formats/io/opaque.hpp"
 #include "tensor/layout.hpp"
@@ -292,9 +293,14 @@ void write_tensors(const std::string& path, std::span<const NamedTensor> tensors
 }
 
 std::vector<std::string> write(const Model& model, const std::string& path) {
-  const std::vector<NamedTensor> tensors = flatten_for("safetensors", model.tree());
-  warn_dropped("a safetensors file", "attached files (a folder can)", model.file_names());
-  write_tensors(path, tensors, model.metadata());
+  Value tree = model.tree();
+  Dict metadata = model.metadata();
+  restore_checkpoint_names(model, "", tree, metadata);
+  const std::vector<NamedTensor> tensors = flatten_for("safetensors", tree);
+  std::vector<std::string> files = model.file_names();
+  std::erase(files, checkpoint_recipe_name);
+  warn_dropped("a safetensors file", "attached files (a folder can)", files);
+  write_tensors(path, tensors, metadata);
   return {path};
 }
 

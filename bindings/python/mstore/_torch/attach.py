@@ -1,7 +1,8 @@
 """Pointing a torch module at loaded tensors."""
 
-from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+import sys
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,9 +33,15 @@ def some(names: Iterable[str], most: int = 8) -> str:
     return ", ".join(map(repr, listed[:most])) + (f" and {len(listed) - most} more" if len(listed) > most else "")
 
 
+def is_wrapper(tensor: Any) -> bool:
+    """Whether its values are in other tensors, as those of a DTensor or of torchao's are."""
+    kind = type(tensor)
+    return kind is not torch.Tensor and kind.__torch_dispatch__ is not torch.nn.Parameter.__torch_dispatch__
+
+
 def view_of(tensor: Any) -> tuple[Any, ...]:
     """Equal for two tensors exactly when they are tied."""
-    if tensor.layout != torch.strided or tensor.is_meta or tensor.numel() == 0:
+    if is_wrapper(tensor) or tensor.layout != torch.strided or tensor.is_meta or tensor.numel() == 0:
         return (id(tensor),)
     flags = (tensor.is_conj(), tensor.is_neg())
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), flags
@@ -60,9 +67,10 @@ def state(module: Any) -> dict[str, Any]:
 def attach(module: Any, tree: Mapping[str, Any], strict: bool = True) -> AttachReport:
     """Makes the module's parameters and buffers use the tree's memory, keeping the ties of both.
 
-    A tensor is copied only to reach the module's dtype or device. `MismatchError` is raised, with the module
-    unchanged, for a wrong shape, for anything that would stay on the meta device, and if `strict` for a missing
-    or unexpected name.
+    A tensor is copied only to reach the module's dtype or device, or into this rank's shard of a DTensor. Each old
+    tensor is freed before the next is copied. `MismatchError` is raised, with the module unchanged, for a wrong
+    shape, for plain values where the module has quantised ones, for anything that would stay on the meta device,
+    and if `strict` for a missing or unexpected name.
     """
     if isinstance(tree, Model):
         tree = tree.tree()
@@ -74,26 +82,38 @@ def attach(module: Any, tree: Mapping[str, Any], strict: bool = True) -> AttachR
     return plan.report
 
 
+@dataclass(frozen=True)
+class _Source:
+    #: On the meta device, if the values have yet to be copied out of an array.
+    tensor: Any
+    device: Any
+    values: Callable[[], Any]
+    #: Why the values are a copy, if they are.
+    reason: str | None = None
+
+
 class _Plan:
     def __init__(self, module: Any, tree: Mapping[str, Any]) -> None:
         self.module, self.tree = module, tree
         self.report = AttachReport(mapped=[], copied={}, missing=[], unexpected=[])
         self.problems: list[str] = []
         self.on_meta = list(_plain_attributes_on_meta(module))
+        # First, since FSDP2 then puts its sharded parameters back in place of any gathered ones.
+        own = module.state_dict(keep_vars=True)
         #: Where the module holds each of its tensors, by id.
         self.holders: dict[int, list[tuple[Any, str]]] = defaultdict(list)
         for owner in module.modules():
             for name, tensor in (*owner._parameters.items(), *owner._buffers.items()):
                 if tensor is not None:
                     self.holders[id(tensor)].append((owner, name))
-        #: Each of the module's tensors, with the values to give it.
-        self.moves: list[tuple[Any, Any]] = []
+        #: Each of the module's tensors, with the values to give it and their device.
+        self.moves: deque[tuple[Any, _Source, Any]] = deque()
         #: State that is no parameter or buffer, such as packed weights, which only its module can take in.
         self.other_state: list[str] = []
-        self._conversions: dict[tuple[Any, ...], Any] = {}
 
-        self.optional = transient_buffers(module)
-        own = {**module.state_dict(keep_vars=True), **self.optional}
+        transient = transient_buffers(module)
+        self.optional = set(transient)
+        own = {**own, **transient}
         tied_names: dict[int, list[str]] = defaultdict(list)
         for name, value in own.items():
             if id(value) in self.holders:
@@ -111,27 +131,28 @@ class _Plan:
             self.report.missing.extend(name for name in names if name not in self.optional)
             self.on_meta.extend(names if target.is_meta else ())
             return
-        (source, reason), *others = (_as_torch(name, self.tree[name]) for name in given)
-        if source.is_meta:
+        source, *others = (_source(name, self.tree[name]) for name in given)
+        tensor = source.tensor
+        if source.device.type == "meta" or (target.is_meta and _is_sharded(target)):
             self.on_meta.extend(names)
-        elif not torch.nn.parameter.is_lazy(target) and source.shape != target.shape:
-            self.problems.append(f"{given[0]!r} is {list(source.shape)} in the tree, not {list(target.shape)}")
-        elif not all(view_of(other) == view_of(source) or torch.equal(other, source) for other, _ in others):
+        elif not torch.nn.parameter.is_lazy(target) and tensor.shape != target.shape:
+            self.problems.append(f"{given[0]!r} is {list(tensor.shape)} in the tree, not {list(target.shape)}")
+        elif problem := _unlike(given[0], tensor, target):
+            self.problems.append(problem)
+        elif not all(_same_values(other, source) for other in others):
             self.problems.append(f"the module ties {some(given)}, which differ in the tree")
         else:
             device = source.device if target.is_meta else target.device
-            if (source.dtype, source.device) != (target.dtype, device):
-                reason = f"it is {source.dtype} on {source.device}, and the module has {target.dtype} on {device}"
+            reason = source.reason
+            if _is_sharded(target):
+                reason = "the module holds a shard of it"
+            elif (tensor.dtype, source.device) != (target.dtype, device):
+                reason = f"it is {tensor.dtype} on {source.device}, and the module has {target.dtype} on {device}"
             if reason is not None:
                 self.report.copied.update(dict.fromkeys(names, reason))
-                # The source is kept, so that no later tensor takes its address.
-                key = (view_of(source), target.dtype, device)
-                if key not in self._conversions:
-                    self._conversions[key] = source, source.detach().to(device, target.dtype)
-                source = self._conversions[key][1]
             else:
                 self.report.mapped.extend(names)
-            self.moves.append((target, source))
+            self.moves.append((target, source, device))
 
     def check(self, strict: bool) -> None:
         problems = self.problems[:8]
@@ -142,20 +163,31 @@ class _Plan:
         if self.on_meta:
             problems.append(
                 f"{some(self.on_meta)} would stay on the meta device (save mstore.torch.state(module), "
-                "which has every buffer, or build the module on the CPU)"
+                "which has every buffer, or build the module on the CPU; a sharded one needs to_empty first)"
             )
         if problems:
             raise MismatchError(f"cannot attach to {type(self.module).__name__}: " + "; ".join(problems))
 
     def apply(self) -> None:
+        # Keys hold addresses, so each source is kept with its result.
+        converted: dict[tuple[Any, ...], tuple[_Source, Any]] = {}
         made: dict[tuple[Any, ...], Any] = {}
-        for target, source in self.moves:
-            holders = self.holders[id(target)]
+        while self.moves:
+            target, source, device = self.moves.popleft()
+            if _is_sharded(target):
+                _fill_shard(target, source.values())
+                continue
+            conversion = (view_of(source.tensor), target.dtype, device)
+            if conversion not in converted:
+                values = source.values().detach()
+                fits = (values.dtype, values.device) == (target.dtype, device)
+                converted[conversion] = source, values if fits else values.to(device, target.dtype)
+            values = converted[conversion][1]
             is_parameter = isinstance(target, torch.nn.Parameter)
-            key = (view_of(source), is_parameter)
+            key = (conversion, is_parameter)
             if key not in made:
-                made[key] = _repointed(target, source.detach()) if is_parameter else source.detach()
-            for owner, name in holders:
+                made[key] = _repointed(target, values) if is_parameter else values
+            for owner, name in self.holders[id(target)]:
                 setattr(owner, name, made[key])
         if self.other_state:
             # Copying a tensor onto itself does nothing, and some modules' loaders need every name.
@@ -165,10 +197,51 @@ class _Plan:
             self.module.load_state_dict(whole, strict=False)
 
 
-def _as_torch(name: str, value: Any) -> tuple[Any, str | None]:
-    """The value as a torch tensor, and why it is a copy, if it is."""
+def _is_sharded(tensor: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor") or sys.modules.get("torch.distributed._tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def _unlike(name: str, source: Any, target: Any) -> str | None:
+    """Why no values of the source's type can stand in the target."""
+    if _is_sharded(source) and _is_sharded(target):
+        if (source.device_mesh, source.placements) != (target.device_mesh, target.placements):
+            return f"{name!r} is sharded in another way in the tree (give the whole tensor)"
+    elif _is_sharded(source):
+        return f"{name!r} is a shard in the tree (give its full_tensor())"
+    elif is_wrapper(held := target.to_local() if _is_sharded(target) else target) and type(source) is not type(target):
+        return f"{name!r} is a {type(held).__name__} in the module (attach first, and quantise afterwards)"
+    return None
+
+
+def _fill_shard(target: Any, values: Any) -> None:
+    """Every rank has the whole tensor, so none waits for another."""
+    if _is_sharded(values):
+        shard = values.to_local()
+    else:
+        from torch.distributed.tensor import distribute_tensor
+
+        shard = distribute_tensor(values.detach(), target.device_mesh, target.placements, src_data_rank=None).to_local()
+    with torch.no_grad():
+        target.to_local().copy_(shard)
+
+
+def _same_values(one: _Source, other: _Source) -> bool:
+    if view_of(one.tensor) == view_of(other.tensor):
+        return True
+    return all(map(torch.equal, _plain_parts(one.values()), _plain_parts(other.values())))
+
+
+def _plain_parts(tensor: Any) -> list[Any]:
+    if not (is_wrapper(tensor) and hasattr(tensor, "__tensor_flatten__")):
+        return [tensor]
+    inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [part for value in inner if isinstance(value, torch.Tensor) for part in _plain_parts(value)]
+
+
+def _source(name: str, value: Any) -> _Source:
     if isinstance(value, torch.Tensor):
-        return value, None
+        return _Source(value, value.device, lambda: value)
     if not isinstance(value, np.ndarray):
         raise MismatchError(f"cannot attach {name!r}: it is a {type(value).__name__}, not a tensor")
     try:
@@ -180,18 +253,24 @@ def _as_torch(name: str, value: Any) -> tuple[Any, str | None]:
         reason = "it is read-only, and torch needs mode='private'"
     elif not value.dtype.isnative or any(stride < 0 or stride % value.itemsize for stride in value.strides):
         reason = "torch cannot view its byte order or strides"
-    if reason is not None:
-        value = value.astype(value.dtype.newbyteorder("="), order="C")
     assert code is not None
     raw, to_torch = carrier(code, True)
     assert to_torch is not None
-    return to_torch(value.view(raw)), reason
+    if reason is None:
+        return _source(name, to_torch(value.view(raw)))
+
+    def copied(array: Any = value) -> Any:
+        return to_torch(array.astype(value.dtype.newbyteorder("="), order="C").view(raw))
+
+    dtype = copied(np.empty(0, value.dtype)).dtype
+    return _Source(torch.empty(value.shape, dtype=dtype, device="meta"), torch.device("cpu"), copied, reason)
 
 
 def _repointed(parameter: Any, values: Any) -> Any:
     """The same Parameter object where torch allows, so that an optimizer that holds it goes on working."""
     fresh = torch.nn.Parameter(values, parameter.requires_grad)
-    if torch.nn.parameter.is_lazy(parameter):
+    # Assigning `data` would leave a wrapper's inner tensors as they are.
+    if torch.nn.parameter.is_lazy(parameter) or is_wrapper(parameter) or is_wrapper(values):
         return fresh
     if not parameter.is_meta and parameter.layout == values.layout == torch.strided:
         parameter.data = values
