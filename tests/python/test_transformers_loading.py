@@ -94,8 +94,8 @@ def test_a_vocabulary_that_is_read_again_survives_a_fork_and_a_pickle(store, tmp
             os._exit(0)
     os.waitpid(child, 0)
     pickle.loads(pickle.dumps(loaded)).save_pretrained(tmp_path / "parent")
-    for folder in "child", "parent":
-        assert hf.AutoTokenizer.from_pretrained(tmp_path / folder)("AC").input_ids == [0, 5, 6, 2]
+    for folder in tmp_path / "child", tmp_path / "parent", loaded.name_or_path:
+        assert hf.AutoTokenizer.from_pretrained(folder)("AC").input_ids == [0, 5, 6, 2]
 
 
 def text():

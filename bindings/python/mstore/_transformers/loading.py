@@ -105,12 +105,14 @@ def pipeline(
 
     with place.open(ref, framework="torch", mode=mode, verify=verify) as stored:
         folder = Folder(stored, subfolder)
+        # A tokenizer keeps its files open, and must not keep the weights' memory with them.
+        files = Folder(place.open(stored.version or ref, mode=mode), subfolder)
         if cls is None:
             config, _ = read_config(_base_of(folder), None, {"config": loading.get("config")})
             cls = next((auto for auto in wanted["pt"] if type(config) in getattr(auto, "_model_mapping", ())), None)
         for part in _PIPELINE_PARTS:
             if options.get(part) is None and (needed := getattr(kind, f"_load_{part}", False)) is not False:
-                options[part] = _pipeline_part(folder, part, needed)
+                options[part] = _pipeline_part(files, part, needed)
         model, _, complaints = _load(place, folder, cls, loading)
     warn(complaints)
     return transformers.pipeline(task, model=model, trust_remote_code=False, **options)

@@ -14,7 +14,7 @@ import transformers
 
 from mstore._errors import ArgumentError, NotFoundError
 from mstore._store import Readable, require_readable
-from mstore._transformers.memory_files import MemoryFile, served
+from mstore._transformers.memory_files import MemoryFile, MemoryFolder
 from mstore._transformers.stored import BASE, CONFIG, LOCAL, Folder, take_location
 from mstore._version import Ref
 
@@ -65,19 +65,19 @@ def has_tokenizer(files: Mapping[str, bytes]) -> bool:
 def tokenizer_in(files: Mapping[str, bytes], label: str, cls: Any, options: dict[str, Any]) -> Any:
     if not has_tokenizer(files):
         raise NotFoundError(f"{label!r} has no tokenizer files; give save_pretrained the tokenizer")
-    return _preprocessor(files, label, cls, options)
+    return _preprocessor(files, cls, options)
 
 
 def processor_in(files: Mapping[str, bytes], label: str, cls: Any, options: dict[str, Any]) -> Any:
     if not has_tokenizer(files) and not any(name in files for name in _PROCESSOR_FILES):
         raise NotFoundError(f"{label!r} has no processor or tokenizer files; give save_pretrained the processor")
     try:
-        return _preprocessor(files, label, cls, options)
+        return _preprocessor(files, cls, options)
     except (OSError, TypeError):
         # A sound classifier has no tokenizer, though its architecture's processor asks for one.
         if cls is not transformers.AutoProcessor or has_tokenizer(files):
             raise
-        return _preprocessor(files, label, transformers.AutoFeatureExtractor, options)
+        return _preprocessor(files, transformers.AutoFeatureExtractor, options)
 
 
 class _Safe(Mapping[str, bytes]):
@@ -102,12 +102,12 @@ class _Safe(Mapping[str, bytes]):
         return len(self.names)
 
 
-def _preprocessor(files: Mapping[str, bytes], label: str, cls: Any, options: dict[str, Any]) -> Any:
+def _preprocessor(files: Mapping[str, bytes], cls: Any, options: dict[str, Any]) -> Any:
     files = _Safe(files)
     if _needs_real_names(files):
         return _from_disk(files, cls, options)
-    with served(files) as folder:
-        loaded = cls.from_pretrained(folder, **options | LOCAL)
+    folder = MemoryFolder(files)
+    loaded = cls.from_pretrained(folder, **options | LOCAL)
     # transformers finds these by listing the folder.
     templates = {Path(name).stem: files[name].decode() for name in files if name.startswith(_TEMPLATES)}
     parts: list[Any] = [loaded, getattr(loaded, "tokenizer", None)]
@@ -115,7 +115,8 @@ def _preprocessor(files: Mapping[str, bytes], label: str, cls: Any, options: dic
         if templates and hasattr(part, "chat_template") and "chat_template" not in options:
             part.chat_template = templates | ({"default": part.chat_template} if part.chat_template else {})
         if isinstance(part, transformers.PreTrainedTokenizerBase):
-            part.name_or_path = part.init_kwargs["name_or_path"] = label
+            # Programs load it again from there.
+            part.name_or_path = part.init_kwargs["name_or_path"] = folder
             # It is megabytes, and is never read again.
             if isinstance(part.init_kwargs.get("tokenizer_file"), MemoryFile):
                 del part.init_kwargs["tokenizer_file"]
