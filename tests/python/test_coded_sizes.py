@@ -2,11 +2,13 @@
 
 import functools
 import importlib.util
+import itertools
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from remote_samples import bytes_read_by
 
 import mstore
 
@@ -61,3 +63,22 @@ def test_published_models_and_their_fine_tunes(real, push, dtype) -> None:
 def test_one_step_of_training(real, push, dtype) -> None:
     shares = [push("step", real.cast(weights, dtype)) for weights in real.training_step()]
     assert shares[1] <= MOST[dtype]["step"]
+
+
+def test_a_hundred_steps(real, store, tmp_path) -> None:
+    folder, follower = tmp_path / "remote", mstore.Store(tmp_path / "follower")
+    steps = []
+    for weights in itertools.islice(real.training_steps(), 101):
+        store.save("m", real.cast(weights, torch.bfloat16))
+        model = store.push(folder, "m").logical_bytes
+        steps.append(follower.pull(folder, "m").moved_bytes / model)
+        for each in (store, follower):
+            each.prune("m", keep=1)
+            each.gc()
+    assert follower.seal("m") == store.seal("m")
+    # Every byte that is read counts, the records too.
+    cold = [bytes_read_by(lambda n=n: mstore.Remote(folder).load(f"m:v{n}")) / model for n in range(1, 102)]
+    held = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / model
+    print(f"a step {max(steps[1:]):.3%} at most; a new host {max(cold):.3f} models; the remote {held:.3f}")
+    assert (max(steps[1:]) <= 0.01, max(cold) <= 1.5, held < 2.5) == (True, True, True)
+    shutil.rmtree(tmp_path)

@@ -1,5 +1,6 @@
 """Real weights for measuring the codings: published models, and two successive steps of a training run."""
 
+from collections.abc import Iterator
 from pydoc_data.topics import topics
 
 import huggingface_hub
@@ -24,8 +25,8 @@ def cast(weights: Weights, dtype: torch.dtype) -> Weights:
     return {name: tensor.to(dtype) for name, tensor in weights.items()}
 
 
-def training_step() -> tuple[Weights, Weights]:
-    """The last two blocks of distilgpt2, after 50 and 51 steps of AdamW at 5e-6. Earlier steps move more."""
+def training_steps() -> Iterator[Weights]:
+    """The last two blocks of distilgpt2, after 50 steps of AdamW at 5e-6 and each one more. Earlier ones move more."""
     name = "distilbert/distilgpt2"
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval().requires_grad_(False)
     trained = dict(model.transformer.h[4:].requires_grad_(True).named_parameters())
@@ -43,4 +44,11 @@ def training_step() -> tuple[Weights, Weights]:
             optimizer.step()
         return {name: weight.detach().clone() for name, weight in trained.items()}
 
-    return train(50), train(1)
+    yield train(50)
+    while True:
+        yield train(1)
+
+
+def training_step() -> tuple[Weights, Weights]:
+    steps = training_steps()
+    return next(steps), next(steps)
