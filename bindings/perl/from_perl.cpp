@@ -162,7 +162,7 @@ class Encoder : facade::TreeWalk {
 
   Value record(HV* fields) {
     const auto part = [&](const char* name) { return child(cat("@", name), field(fields, name)); };
-    const auto sequence = [&](Value value) {
+    const auto sequence = [&](Value&& value) {
       if (items_of(value) == nullptr) refuse("a record's args, items, pairs and each pair must be arrays");
       return std::move(const_cast<std::vector<Value>&>(*items_of(value)));
     };
