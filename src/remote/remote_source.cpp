@@ -73,7 +73,7 @@ class ChunkSet {
 
 class RemoteSource final : public Source, public std::enable_shared_from_this<RemoteSource> {
  public:
-  RemoteSource(const Call& call, std::shared_ptr<Client> client, Located located, Mode mode)
+  RemoteSource(const Call& call, std::shared_ptr<Client> client, const Located& located, Mode mode)
       : Source(mode == Mode::readonly ? mode : Mode::private_),
         client_(std::move(client)),
         model_(call, *client_, located),
@@ -201,9 +201,9 @@ class RemoteSource final : public Source, public std::enable_shared_from_this<Re
 
 }  // namespace
 
-std::shared_ptr<Source> open_remote_source(const Call& call, std::shared_ptr<Client> client, Located located,
-                                           Mode mode) {
-  return std::make_shared<RemoteSource>(call, std::move(client), std::move(located), mode);
+std::shared_ptr<Source> open_remote_source(const Call& call, std::shared_ptr<Client> client,
+                                           const Located& located, Mode mode) {
+  return std::make_shared<RemoteSource>(call, std::move(client), located, mode);
 }
 
 }  // namespace mstore::remote

@@ -103,8 +103,8 @@ CopyNumbering::Outcome CopyNumbering::enter(History& destination, std::span<cons
 
 std::vector<Commit> with_later_commits(History& found, History& now) {
   std::vector<Commit> all = found.commits();
-  for (std::size_t later = now.size(); later-- > 0 && now.at(later).number > found.counter();)
-    all.push_back(now.at(later));
+  for (std::size_t later = now.size(); later > 0 && now.at(later - 1).number > found.counter(); --later)
+    all.push_back(now.at(later - 1));
   std::ranges::sort(all, {}, &Commit::number);
   return all;
 }

@@ -217,7 +217,7 @@ class FolderChooser {
   /// Several, if they are precisions of which none is the plain one.
   Sets best_of(Sets copies) {
     while (!copies.empty()) {
-      const Sets best = least(copies, rank_among_copies);
+      Sets best = least(copies, rank_among_copies);
       WeightSet* first = best.front();
       for (WeightSet* index : copies) {
         // A lone shard may be named as a whole file is.

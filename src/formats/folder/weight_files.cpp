@@ -116,7 +116,7 @@ Library WeightsName::library() const {
 
 std::string WeightsName::base() const {
   const std::string first = stem.substr(0, stem.find('.'));
-  const std::string plain = first.ends_with("model") || first == "consolidated" ? first : stem;
+  std::string plain = first.ends_with("model") || first == "consolidated" ? first : stem;
   for (std::size_t at = plain.find_first_of("._-"); at != std::string::npos;) {
     const std::size_t next = plain.find_first_of("._-", at + 1);
     if (at > 0 && names_precision(plain.substr(at + 1, next - at - 1))) return plain.substr(0, at);

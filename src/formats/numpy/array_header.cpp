@@ -53,7 +53,7 @@ std::string normalised(std::string_view literal, bool is_latin1) {
   char quote_mark = 0;
   for (std::size_t i = 0; i < literal.size(); ++i) {
     const auto c = static_cast<unsigned char>(literal[i]);
-    if (quote_mark == 0 ? c == '\'' || c == '"' : c == quote_mark) {
+    if (quote_mark == 0 ? c == '\'' || c == '"' : literal[i] == quote_mark) {
       quote_mark = quote_mark == 0 ? literal[i] : '\0';
       text += '\'';
     } else if (quote_mark != 0 && (c == '\'' || literal.substr(i).starts_with("\\'"))) {
