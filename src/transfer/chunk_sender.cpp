@@ -287,6 +287,19 @@ class ChunkSender {
 
 }  // namespace
 
+void hash_ahead(const StoredModel& model, ChunkHashes& hashes) {
+  const std::vector<ChunkShape> shapes = model.manifest().catalog().shapes();
+  std::vector<std::byte> bytes;
+  for (std::uint64_t i = 0, done = 0; i < shapes.size() && done < (24 << 20); done += shapes[i++].length()) {
+    const ChunkRecord chunk = model.chunk(i, shapes[i]);
+    const Location place = model.manifest().location(chunk);
+    if (chunk.zero() || hashes.find(place, chunk.length)) continue;
+    bytes.resize(chunk.length);
+    read_chunk(model, chunk, bytes);
+    hashes.add(place, chunk.length, Sha256::of(bytes));
+  }
+}
+
 SentModel send_chunks(Outlet& outlet, SampledModel& model,
                       const std::function<std::optional<BaseModel>(bool)>& choose_base) {
   return ChunkSender(outlet, model).run(choose_base);

@@ -32,4 +32,7 @@ struct SentModel {
 SentModel send_chunks(Outlet& outlet, SampledModel& model,
                       const std::function<std::optional<BaseModel>(bool has_new_chunks)>& choose_base);
 
+/// Hashes the chunks that `send_chunks` will need first.
+void hash_ahead(const StoredModel& model, ChunkHashes& hashes);
+
 }  // namespace mstore

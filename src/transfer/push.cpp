@@ -121,7 +121,6 @@ class Pusher {
   }
 
   Stock& stock() {
-    if (!root_) root_ = remote::create_remote(call_, client_);
     if (stock_ && !stock_->holds_under(*root_)) throw StockOutdated();
     if (stock_) return *stock_;
     remote::require_conditional_writes(call_, client_, *root_);
@@ -140,9 +139,16 @@ class Pusher {
     // This tells a version that has just been removed from one that is damaged.
     if (!model || model->lost_segment() != nullptr) model = open_snapshot(store_, ref, true).model;
     const Catalog& catalog = model->manifest().catalog();
-    catalog.check_id();
-
-    SampledModel sampled(model);
+    std::optional<SampledModel> described;
+    const bool is_first = !root_;
+    // A first push has nothing to send until the remote exists, so it does what it can meanwhile.
+    call_.together(is_first ? 2 : 1, 2, [&](const net::Call& branch, std::size_t i) {
+      if (i == 1) return void(root_ = remote::create_remote(branch, client_));
+      catalog.check_id();
+      described.emplace(model);
+      if (is_first) hash_ahead(*model, hashes_);
+    });
+    SampledModel& sampled = described.value();
     Outlet outlet{call_,           hashes_,           stock().holdings(),
                   stock().packs(), options_.compress, [&] { commit_packs_if_due(); }};
     SentModel sent = send_chunks(outlet, sampled, [&](bool has_new_chunks) -> std::optional<BaseModel> {
