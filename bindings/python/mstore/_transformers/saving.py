@@ -69,6 +69,19 @@ def save_pretrained(
     Those are the model's own, or those of `base`, which must be equal. With `base=False` the adapter is alone.
     """
     store = require_store(store)
+    tree, marks, attached = describe(model, store, tokenizer, base, files, metadata)
+    return store.save(name, tree, metadata=marks, files=attached, tags=tags, expect=expect)
+
+
+def describe(
+    model: Any,
+    store: Store,
+    tokenizer: Any,
+    base: Ref | Literal[False] | None,
+    files: Mapping[str, bytes | None] | None = None,
+    metadata: Mapping[str, Any] | None = None,
+) -> tuple[dict[str, Any], dict[str, Any], dict[str, bytes]]:
+    """The tree, metadata and files that `save_pretrained` commits."""
     model, adapter = split(model)
     named = None if base is None or base is False else Folder(store.open(base, framework="torch"))
     fresh = {} if tokenizer is None else _written_by(tokenizer)
@@ -96,9 +109,7 @@ def save_pretrained(
 
     marks = contents.metadata | ({} if list(folders) == [_WEIGHTS] else {FOLDERS_KEY: folders}) | dict(metadata or {})
     attached = {path: data for path, data in (others | contents.files | dict(files or {})).items() if data is not None}
-    return store.save(
-        name, contents.tree, metadata=marks, files=dict(sorted(attached.items())), tags=tags, expect=expect
-    )
+    return contents.tree, marks, dict(sorted(attached.items()))
 
 
 def _written_by(*savers: Any) -> dict[str, bytes]:
