@@ -9,10 +9,20 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 OURS = r"(^|\.\./|" + str(ROOT) + r"/)(bindings|examples|include|src|tests|tools)/"
+#: A third of the time, for faults that are rare or harmless, so only `--long` looks for them.
+SLOW = [
+    "bugprone-standalone-empty",
+    "bugprone-stringview-nullptr",
+    "bugprone-undelegated-constructor",
+    "misc-unused-using-decls",
+    "performance-unnecessary-value-param",
+]
 
 
 def lint(build: Path, source: Path) -> bool:
     options = [f"--config-file={ROOT / '.clang-tidy'}", f"--header-filter={OURS}", "--extra-arg=-w", "--quiet"]
+    if os.environ.get("MSTORE_LONG_TESTS") != "1":
+        options.append("--checks=" + ",".join(f"-{check}" for check in SLOW))
     done = subprocess.run(["clang-tidy-19", "-p", build, *options, source], capture_output=True, text=True, check=False)
     if done.returncode != 0:
         print(done.stdout, done.stderr)
