@@ -250,6 +250,26 @@ the store, writer or model that the call is using, or resize the ndarrays that a
 Signal handlers run at the same points. If the callback or a handler dies, the call stops, cleans up and passes
 the error on.
 
+=head1 TENSORS
+
+    dtype                                   PDL type
+    int8 int16 int32 int64                  sbyte short long longlong; indx is saved as int64
+    uint8 uint16 uint32 uint64              byte ushort ulong ulonglong
+    float32 float64 complex64 complex128    float double cfloat cdouble
+    float16 bfloat16                        raw bits in ushort
+    bool, and the 8-, 6- and 4-bit floats   raw bits in byte
+
+Ties load as one object, and compacted or transposed tensors as views of one ndarray. PDL keeps an ndarray's views in
+a list, so loading and dropping n views of one storage takes time in proportion to n squared: on two x86-64 cores,
+0.1 s for 5,000, 2 s for 20,000 and 55 s for 80,000. Tensors with storages of their own are not affected.
+
+A mapped ndarray cannot grow or change type in place. On PDL 2.081, C<get_dataref> and L<Storable> also need a C<copy>.
+Some of PDL's operations copy their argument, such as C<sum> on more than one dimension; C<sumover>, C<inner> and slices
+do not.
+
+A signal handler may drop or sever an ndarray that is being saved. Until the save ends, PDL refuses to resize it or
+change its type in place.
+
 =head1 FORKS AND THREADS
 
 A forked child can use everything but an open L<MStore::Writer>. A new thread can use stores, remotes, caches and

@@ -18,10 +18,27 @@ def _whole(size: Any) -> int:
 class Cache(Local):
     """Mapped models from a remote, fetched once however many threads and processes ask.
 
-    `path` is its folder; the default is one for this remote under $MSTORE_CACHE, or else $XDG_CACHE_HOME/mstore.
-    Past `max_bytes`, it evicts the versions that have gone unused the longest, without harming their readers.
-    A cached version that is named by its number, id or seal needs no network. For any other ref, a remote that
-    cannot be reached gives the last known version, with a warning. `offline` never asks the remote.
+    `path` is a new or empty folder on a local disk, or this remote's cache. The default is one for this remote under
+    $MSTORE_CACHE, or else under mstore in $XDG_CACHE_HOME or ~/.cache. An ordinary store is refused, and so is another
+    remote's cache; a mirror of the same remote shares it. `mstore --store PATH ls` and `du` work on it.
+
+    `max_bytes` caps its chunks, dead ones included, and its checkouts. With or without a cap, it leaves 1 GiB of the
+    disk free, or a twentieth of a small one. Before a fetch, it evicts the versions least recently opened or watched
+    until the missing chunks fit. The name's previous version goes last, since it is the base of deltas. An evicted
+    model keeps its disk space until its last reader lets go. A model larger than the cap raises `UnsupportedError`, and
+    evicts nothing. Tables and padding are not counted, and freeing dead chunks may hold a sixteenth of the cap twice
+    for a moment (4 MiB to 1 GiB). An update fetches only its delta if the cap has room for one version and the changed
+    chunks.
+
+    A cached version that is named by its number, id or seal needs no network. For any other ref, a remote that cannot
+    be reached gives the last known version after a few seconds, with a warning. That is the latest cached version that
+    the ref was seen to name, or, for a bare name never asked for, the newest that is cached. There is none once the
+    remote has said that the ref is gone. `offline` never asks the remote.
+
+    A hit takes no lock, and works in a read-only cache. It fills one model at a time. Files that are lost or cut short
+    are fetched again; a changed value shows only with `verify=True`, which heals it. If the remote is deleted and made
+    anew, the first request that sees this drops every version. Until then NAME:vN gives the old one, while a seal is
+    never in doubt.
     """
 
     def __init__(
@@ -40,18 +57,22 @@ class Cache(Local):
 
     @property
     def remote(self) -> Remote:
+        """What it fills itself from."""
         return self._remote
 
     @property
     def path(self) -> str:
+        """Absolute."""
         return self._path
 
     @property
     def max_bytes(self) -> int | None:
+        """The cap, or None."""
         return self._max_bytes
 
     @property
     def offline(self) -> bool:
+        """Whether it never asks the remote."""
         return self._offline
 
     def _options(self) -> dict[str, Any]:

@@ -28,7 +28,11 @@ def save_file(
     graph: Graph | None = None,
     durable: bool = True,
 ) -> str:
-    """Writes a .mstore file, whole or not at all, and returns its id. `durable` makes it survive a power cut."""
+    """Writes a .mstore file, whole or not at all, and returns its id. `durable` makes it survive a power cut.
+
+    The same input always gives the same bytes. The next save to a path removes a killed one's temporary file. A
+    replaced file keeps its mode, and its owner and group as far as you may set them. See `Store.save` for the rest.
+    """
     options = {"files": attached(files), "graph": packed(graph), "durable": bool(durable)}
     return str(native.save_file(tree, path, metadata, options))
 
@@ -45,7 +49,10 @@ def load_file(
     dtype: Any = None,
     types: Types = (),
 ) -> Any:
-    """The tree in a file, a shard index or a folder of any supported format. See `Store.load`."""
+    """The tree in a file, a shard index or a folder of any supported format. See `Store.load`.
+
+    By default a PyTorch file gives torch tensors, and other foreign files NumPy arrays.
+    """
     loader = Loader(framework, device, types)
     options = {"mode": mode, "select": listed(select), "verify": bool(verify), "subtree": subtree}
     options["dtype"] = dtype_name(dtype)
@@ -80,6 +87,11 @@ def convert_quantized(
     exclude: Strings | None = None,
     subtree: str | None = None,
 ) -> QuantizeReport:
-    """As `convert`, with every matrix of 16-bit or wider floats as per-row int8. See `quantize`."""
+    """As `convert`, with every matrix of 16-bit or wider floats as per-row int8. See `quantize`.
+
+    A matrix is a tensor of two or more dimensions that is not empty, and no part of a composite. Ties, metadata, files
+    and the graph are kept. NaN or an infinity stops it before anything is written. The int8 values of the whole model
+    are held in memory. safetensors holds the parts as NAME/values and so on, without their kind.
+    """
     options = {"format": format, "select": listed(select), "exclude": listed(exclude), "subtree": subtree}
     return quantize_report(native.convert_quantized(source, destination, options))

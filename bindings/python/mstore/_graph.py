@@ -15,28 +15,34 @@ Attribute: TypeAlias = int | str | Sequence[int] | Sequence[str]
 
 @dataclass(frozen=True)
 class GraphNode:
-    #: "null" is a variable: an input or a parameter.
+    """One operator or variable. Each input is (node, output), perhaps with a version.
+
+    - `op`: "null" is a variable: an input or a parameter.
+    - `outputs`: hidden ones included. 0 has the graph work it out, and stays only on a Custom node.
+    """
+
     op: str
     name: str
     attrs: Mapping[str, str] = field(default_factory=dict)
     inputs: Sequence[Entry] = field(default_factory=list)
     control_deps: Sequence[int] = field(default_factory=list)
     subgraphs: Sequence["Graph"] = field(default_factory=list)
-    #: Hidden ones included. 0 has the graph work it out, and stays only on a Custom node.
     outputs: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class GraphSummary:
-    """Counts include subgraphs."""
+    """Counts include subgraphs.
+
+    - `inputs`: variables that no parameter feeds.
+    - `custom_operators`: the op_types that a runtime must have registered.
+    """
 
     nodes: int
-    #: Variables that no parameter feeds.
     inputs: list[str]
     outputs: list[str]
     operators: dict[str, int]
     casts: int
-    #: The op_types that a runtime must have registered.
     custom_operators: list[str]
 
 
@@ -53,7 +59,10 @@ def _packed_node(node: GraphNode) -> dict[str, Any]:
 
 
 class Graph:
-    """An immutable graph. Nodes are numbered depth first from the heads, so equal graphs compare equal."""
+    """An immutable graph. Nodes are numbered depth first from the heads, so equal graphs compare equal.
+
+    Nodes that no head needs are dropped. A cycle or a bad index is an error that names the node.
+    """
 
     def __init__(
         self, nodes: Iterable[GraphNode], heads: Iterable[Entry], attrs: Mapping[str, Attribute] | None = None
@@ -76,9 +85,11 @@ class Graph:
 
     @staticmethod
     def load(path: PathLike) -> "Graph":
+        """As `from_json`, from a file."""
         return wrap(native.graph_from_file(path))
 
     def to_json(self, remove_amp_cast: bool = True) -> str:
+        """MXNet's symbol JSON, in MXNet's own layout, as an export writes it. See `without_amp_cast`."""
         return str(self._handle.to_json({"remove_amp_cast": bool(remove_amp_cast)}))
 
     def save(self, path: PathLike, remove_amp_cast: bool = True) -> None:
@@ -99,10 +110,12 @@ class Graph:
 
     @property
     def heads(self) -> list[Entry]:
+        """The outputs, each as (node, output, version)."""
         return list(self._handle.heads())
 
     @property
     def attrs(self) -> dict[str, Attribute]:
+        """The graph's own attributes, such as mxnet_version."""
         return dict(self._handle.attrs())
 
     def summary(self, parameters: Strings = ()) -> GraphSummary:
@@ -110,11 +123,19 @@ class Graph:
         return GraphSummary(**self._handle.summary(listed(parameters)))
 
     def without_amp_cast(self) -> "Graph":
-        """The graph that `to_json` writes by default."""
+        """The graph that `to_json` writes by default.
+
+        Each input points past any chain of amp_cast and amp_multicast nodes. A cast stays if it is a head or a control
+        dependency, or lies in a subgraph, and Cast always stays. A variable that only fed an unused output of an
+        amp_multicast disappears.
+        """
         return wrap(self._handle.without_amp_cast())
 
     def instantiate(self) -> dict[int, Any]:
-        """A new instance from `mstore.ops` for each Custom node, by node index. A subgraph gives its own."""
+        """A new instance from `mstore.ops` for each Custom node, by node index. A subgraph gives its own.
+
+        An operator that is not registered raises `NotFoundError`, which names it and its node.
+        """
         return dict(self._handle.instantiate())
 
     def __eq__(self, other: object) -> bool:

@@ -26,10 +26,13 @@ from mstore._version import Home, Version, version_from
 class Model(Mapping[str, Any]):
     """A read-only mapping from flat names to tensors, from `open_file`, or the `open` of a store, remote or cache.
 
-    It goes on showing the same bytes whatever happens to its path or store. Look-ups in one model give the
-    same memory; separate opens never do. Tensors outlive it. It is thread-safe, and pickles as a reference.
+    It goes on showing the same bytes whatever happens to its path or store. Look-ups in one model give the same memory;
+    separate opens never do. Tensors outlive it. It is thread-safe, and pickles as a reference.
 
     A remote's model fetches each tensor when it is first used, while `tree` and `prefetch` fetch many at once.
+
+    If two paths give one flat name, only the look-up by that name fails. Unpickling a model whose file has been
+    replaced raises `ConflictError`.
     """
 
     _state: tuple[Any, Loader] | None
@@ -69,6 +72,7 @@ class Model(Mapping[str, Any]):
 
     @property
     def format(self) -> str:
+        """The name of its format, such as "mstore" or "safetensors"."""
         return str(self._handle.format())
 
     @property
@@ -80,6 +84,7 @@ class Model(Mapping[str, Any]):
 
     @property
     def metadata(self) -> dict[str, Any]:
+        """What was saved as `metadata`, or the file's own."""
         return dict(self._handle.metadata())
 
     @property
@@ -124,6 +129,7 @@ class Model(Mapping[str, Any]):
         return handle.tree(listed(select), subtree).unpack(loader)
 
     def info(self, name: str) -> TensorInfo:
+        """A tensor's dtype, shape and sharing, without reading it."""
         return tensor_info(self._handle.info(name))
 
     def locate(self, name: str) -> tuple[str, int, int] | None:
@@ -132,9 +138,11 @@ class Model(Mapping[str, Any]):
         return None if found is None else (os.fsdecode(found[0]), found[1], found[2])
 
     def stats(self, name: str) -> TensorStats:
+        """Reads a tensor, and sums up its values."""
         return TensorStats(**self._handle.stats(name))
 
     def sizes(self) -> Sizes:
+        """What the model takes, and what each kind of sharing saves."""
         return Sizes(**self._handle.sizes())
 
     def verify(self, select: Strings | None = None) -> VerifyReport:
@@ -142,6 +150,7 @@ class Model(Mapping[str, Any]):
         return verify_report(self._handle.verify(listed(select)))
 
     def diff(self, other: "Model", *, sizes: bool = False) -> DiffReport:
+        """As `Store.diff`, for two open models."""
         if not isinstance(other, Model):
             raise ArgumentError(f"a model can be compared only with another, not with a {type(other).__name__}")
         return diff_report(self._handle.diff(other._handle, bool(sizes)))
@@ -151,10 +160,18 @@ class Model(Mapping[str, Any]):
         self._handle.prefetch()
 
     def evict(self) -> None:
-        """Gives back the pages that can be read again. Written pages stay."""
+        """Gives back the pages that can be read again. Written pages stay, and it needs no right to the files.
+
+        In "copy" mode it drops only the files' page cache. In "private" mode it is safe during writes on Linux 5.4 or
+        later, if you own the files or may write them. Otherwise it looks for unwritten pages in /proc and then drops
+        them, so a page's first write is lost if it falls in between: no other thread may write to the tensors
+        meanwhile. There, it gives nothing back without /proc. After setuid, one write keeps its whole mapping, which
+        can be most of a segment.
+        """
         self._handle.evict()
 
     def close(self) -> None:
+        """Releases the descriptors, as leaving `with` does. Tensors outlive it."""
         self._state = None
 
     def __enter__(self) -> "Model":

@@ -58,20 +58,26 @@ class Place:
     ) -> Any:
         """The saved tree, with tensors that view a store's or a cache's files. A remote fetches them into memory.
 
-        `select` prunes it by globs on flat names. `verify` hashes what is selected first. `device` moves
-        each torch storage once, keeping ties.
+        `framework` is "numpy" ("np"), "torch" ("pt"), "jax", or None for what was saved. An array with a negative
+        stride is copied for torch. `mode` is "private" for a copy-on-write mapping, "readonly", which torch cannot use,
+        or "copy" to map nothing. `verify` hashes what is selected first. `device` moves each torch storage once,
+        keeping ties.
+
+        `select` is a glob on flat names or a list of them, in which "*" also matches "/". It prunes the tree, and
+        unselected list items become None so that names do not shift. Matching nothing is an error.
 
         `subtree` gives only what has that flat name, such as "state_dict", and `select` then goes by the names within
         it. If nothing has that name, it gives the keys that go on from it with "/" or ".", less that prefix.
 
-        `dtype` converts the floats of 16 bits or more that have another, keeping ties. Those are then copies; the
-        other tensors, and the parts of sparse and quantised ones, stay as they are.
+        `dtype` converts the floats of 16 bits or more that have another, keeping ties. Those are then copies; the other
+        tensors, and the parts of sparse and quantised ones, stay as they are.
 
-        With `framework="jax"`, `device` is JAX's, or a sharding. On the CPU, a tensor that is contiguous and starts its
-        storage is not copied.
+        With `framework="jax"`, `device` is JAX's, or a sharding. On the CPU, only strided views and those not aligned
+        to 64 bytes are copied. Without jax_enable_x64, 64-bit tensors are narrowed: rounding warns, and an integer that
+        does not fit raises.
 
-        A dataclass, an Enum or a pickle's object loads as a `Record`, unless its class is in `types`. For a class
-        that has moved or was renamed, pass a dict: `{"__main__.Config": Config}`.
+        A dataclass, an Enum or a pickle's object loads as a `Record`, unless its class is in `types`. For a class that
+        has moved or was renamed, pass a dict: `{"__main__.Config": Config}`. A dataclass's `__init__` is not run.
         """
         loader = Loader(framework, device, types)
         options = {"mode": mode, "select": listed(select), "verify": bool(verify), "subtree": subtree}
@@ -79,7 +85,11 @@ class Place:
         return self._handle.load(ref_text(ref), options).unpack(loader)
 
     def open(self, ref: Ref, *, framework: Framework = None, mode: Mode = "private", verify: bool = False) -> Model:
-        """A cache fetches the whole model first, if it must. A remote fetches each tensor when it is first used."""
+        """A `Model`, with the options of `load`.
+
+        A cache fetches the whole model first, if it must. A remote fetches each tensor when it is first used, in chunks
+        of 2 MiB, which stay in memory while the model is open.
+        """
         handle = self._handle.open(ref_text(ref), {"mode": mode, "verify": bool(verify)})
         return model_from(handle, framework, self._home)
 
@@ -98,6 +108,8 @@ class Local(Place):
         The default is a folder, unless the model came from one GGUF or ONNX file. It appears whole or not at all,
         however many processes ask, and `gc` or a cache's eviction removes it with its version. `cache_dir` keeps it in
         a folder of yours instead, where `gc` and `usage` do not look.
+
+        It is made again if one of its files has gone. To delete checkouts/ yourself, run `chmod -R u+w` on it first.
         """
         folder = "" if cache_dir is None else os.fspath(cache_dir) or "."
         return os.fsdecode(self._handle.checkout(ref_text(ref), folder, {"format": format}))
@@ -116,14 +128,17 @@ class History(Place):
         """Returns every path written. What the format cannot hold is an error or a `LossWarning`.
 
         `subtree` writes only that part, as for `load`, under its own names.
+
+        A remote's export goes through a hidden store beside `destination`, and needs the disk for both.
         """
         return decoded(self._handle.export_model(ref_text(ref), destination, {"format": format, "subtree": subtree}))
 
     def names(self) -> list[str]:
+        """Every name that has a version, sorted."""
         return list(self._handle.names())
 
     def log(self, name: str) -> list[Version]:
-        """Newest first."""
+        """A name's versions, newest first."""
         return [self._version(fields) for fields in self._handle.log(name)]
 
     def seal(self, ref: Ref) -> str:
@@ -135,6 +150,7 @@ class History(Place):
         return self._version(self._handle.tag(ref_text(ref), tag, expecting(expect)))
 
     def untag(self, name: str, tag: str) -> None:
+        """Removes a tag, and no version."""
         self._handle.untag(name, tag)
 
     def promote(self, ref: Ref, tag: str, *, keep: int = 3, expect: Expect = None) -> Version:
@@ -165,9 +181,13 @@ class History(Place):
         return [self._kept(fields) for fields in self._handle.prune(name, options)]
 
     def verify(self, ref: Ref | None = None) -> VerifyReport:
-        """Hashes one version, or all. A remote must fetch them."""
+        """Hashes one version, or all, and reports damage without raising. A remote must fetch them."""
         return verify_report(self._handle.verify(None if ref is None else ref_text(ref)))
 
     def diff(self, a: Ref, b: Ref, *, sizes: bool = False) -> DiffReport:
-        """`sizes` reads the changed tensors, to say how far each has moved."""
+        """What was added, removed and changed. `sizes` reads the changed tensors, to say how far each has moved.
+
+        Otherwise it reads a tensor only where the hashes cannot decide: a changed chunk that also holds other tensors,
+        a changed layout, or a foreign file.
+        """
         return diff_report(self._handle.diff(ref_text(a), ref_text(b), bool(sizes)))

@@ -8,9 +8,13 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class Progress:
+    """How far a long call has come. `activity` is a word such as "saving", "pushing" or "pulling".
+
+    - `total`: in bytes; 0 when unknown.
+    """
+
     activity: str
     done: int
-    #: In bytes; 0 when unknown.
     total: int
 
 

@@ -13,9 +13,12 @@ from mstore._reports import GcReport, RemoteUsageReport, usage_report
 class Remote(History):
     """Models in a bucket or a folder, which stores push to and pull from. The first push creates it.
 
-    `location` is s3://BUCKET/PREFIX, a folder, or, to read only, an http(s):// address that serves either.
-    Settings come from the usual AWS_* variables and files. Any number of threads, processes and hosts may use
-    one remote. It pickles as its location, which holds no secret: not even a URL's password or query.
+    `location` is s3://BUCKET/PREFIX, a folder, or, to read only, an http(s):// address that serves either. Settings
+    come from the usual AWS_* variables and files. Any number of threads, processes and hosts may use one remote. It
+    pickles as its location, which holds no secret: not even a URL's password or query.
+
+    Settings are read at its first use. While it lives it remembers how far the remote has come, and refuses one that
+    has gone back to an earlier state. A version that has been removed has no `metadata`.
     """
 
     def __init__(self, location: "PathLike | Remote") -> None:
@@ -50,6 +53,7 @@ class Remote(History):
         return GcReport(**self._handle.gc(options))
 
     def usage(self) -> RemoteUsageReport:
+        """How many bytes the remote and each name take. It fetches no weights."""
         return usage_report(self._handle.usage(), RemoteUsageReport)
 
 

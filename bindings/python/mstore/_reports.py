@@ -10,17 +10,21 @@ from mstore._version import Home, Version, version_from
 
 @dataclass(frozen=True, kw_only=True)
 class TensorInfo:
+    """A tensor's description.
+
+    - `dtype`: NumPy's spelling of the real type, even where the tensor loads as raw bits.
+    - `strides`: in elements.
+    - `storage`: tensors with one storage number lie in one buffer, this one `offset` bytes into it.
+    - `tied_to`: the first name of this tensor, if this is a later one.
+    """
+
     name: str
-    #: NumPy's spelling of the real type, even where the tensor loads as raw bits.
     dtype: str
     shape: tuple[int, ...]
-    #: In elements.
     strides: tuple[int, ...]
     nbytes: int
-    #: Tensors with one storage number lie in one buffer, this one `offset` bytes into it.
     storage: int
     offset: int
-    #: The first name of this tensor, if this is a later one.
     tied_to: str | None
     compacted: bool
     framework: str
@@ -42,6 +46,8 @@ class TensorStats:
 
 @dataclass(frozen=True, kw_only=True)
 class Sizes:
+    """What a model's tensors and files would take apart, what they take, and what makes the difference."""
+
     logical_bytes: int
     stored_bytes: int
     saved_by_ties: int
@@ -52,15 +58,21 @@ class Sizes:
 
 @dataclass(frozen=True, kw_only=True)
 class Damage:
-    #: The tensor or attached file; empty when the fault is in the store's own records.
+    """One thing that `verify` found.
+
+    - `tensor`: the tensor or attached file; empty when the fault is in the store's own records.
+    - `versions`: every version that it touches, as NAME:vN.
+    """
+
     tensor: str
-    #: Every version that it touches, as NAME:vN.
     versions: list[str]
     cause: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class VerifyReport:
+    """What `verify` found. It is true if nothing is damaged."""
+
     ok: bool
     damaged: list[Damage]
     checked_bytes: int
@@ -71,6 +83,8 @@ class VerifyReport:
 
 @dataclass(frozen=True, kw_only=True)
 class NameChanges:
+    """The names that differ between two models."""
+
     added: list[str]
     removed: list[str]
     changed: list[str]
@@ -78,17 +92,26 @@ class NameChanges:
 
 @dataclass(frozen=True, kw_only=True)
 class ChangeSize:
+    """How far one tensor has moved.
+
+    - `relative`: the L2 norm of the difference over that of the first tensor.
+    """
+
     name: str
     changed_elements: int
     elements: int
     max_abs: float
-    #: The L2 norm of the difference over that of the first tensor.
     relative: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class DiffReport:
-    """`added`, `removed` and `changed` are tensors; `values` has the tree's other leaves."""
+    """`added`, `removed` and `changed` are tensors; `values` has the tree's other leaves.
+
+    - `graph_changed`: the graphs differ, or only one model has one.
+    - `same`: nothing above was added, removed or changed.
+    - `identical`: the ids are equal. Models can also differ in order, ties or layout alone.
+    """
 
     added: list[str]
     removed: list[str]
@@ -96,47 +119,54 @@ class DiffReport:
     values: NameChanges
     metadata: NameChanges
     files: NameChanges
-    #: The graphs differ, or only one model has one.
     graph_changed: bool
     sizes: list[ChangeSize]
-    #: Nothing above was added, removed or changed.
     same: bool
-    #: The ids are equal. Models can also differ in order, ties or layout alone.
     identical: bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class NameUsage:
+    """What one name's versions take.
+
+    - `exclusive_bytes`: chunks that no other name uses.
+    - `freeable_bytes`: what removing the name would add to the bytes that the next gc frees.
+    """
+
     name: str
     versions: int
     logical_bytes: int
-    #: Chunks that no other name uses.
     exclusive_bytes: int
-    #: What removing the name would add to the bytes that the next gc frees.
     freeable_bytes: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class UsageReport:
-    #: What every version would take as a file of its own, with nothing shared.
+    """What a store takes.
+
+    - `logical_bytes`: what every version would take as a file of its own, with nothing shared.
+    - `stored_bytes`: chunks in the arena, dead ones included.
+    - `disk_bytes`: every file of the store.
+    - `checkout_bytes`: the part of `disk_bytes` that checkouts take.
+    """
+
     logical_bytes: int
-    #: Chunks in the arena, dead ones included.
     stored_bytes: int
     dead_bytes: int
-    #: Every file of the store.
     disk_bytes: int
     names: list[NameUsage]
-    #: The part of `disk_bytes` that checkouts take.
     checkout_bytes: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class RemoteUsageReport(UsageReport):
-    """`stored_bytes` and `dead_bytes` count chunks as they are coded, and `disk_bytes` every object."""
+    """`stored_bytes` and `dead_bytes` count chunks as they are coded, and `disk_bytes` every object.
 
-    #: The distinct chunks of every version, as a store would hold them.
+    - `raw_bytes`: the distinct chunks of every version, as a store would hold them.
+    - `coded_bytes`: what those take in the remote, with the bases that they need.
+    """
+
     raw_bytes: int
-    #: What those take in the remote, with the bases that they need.
     coded_bytes: int
 
 
@@ -145,8 +175,12 @@ _Usage = TypeVar("_Usage", bound=UsageReport)
 
 @dataclass(frozen=True, kw_only=True)
 class GcReport:
+    """What `gc` did, or would do.
+
+    - `dead_bytes`: left behind, in segments that are mostly alive.
+    """
+
     freed_bytes: int
-    #: Left behind, in segments that are mostly alive.
     dead_bytes: int
     removed_segments: int
     repacked_segments: int
@@ -155,46 +189,58 @@ class GcReport:
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizedMatrix:
+    """What quantising did to one matrix.
+
+    - `relative_error`: the L2 norm of the error over that of the tensor.
+    """
+
     name: str
     shape: tuple[int, ...]
     bytes_before: int
     bytes_after: int
     max_error: float
-    #: The L2 norm of the error over that of the tensor.
     relative_error: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizeReport:
-    #: A tie is listed once, under its first name.
+    """What `convert_quantized` did.
+
+    - `quantized`: a tie is listed once, under its first name.
+    - `bytes_before`: of all the model's tensors, counting a tie once.
+    - `paths`: every path written.
+    """
+
     quantized: list[QuantizedMatrix]
-    #: Of all the model's tensors, counting a tie once.
     bytes_before: int
     bytes_after: int
     max_error: float
-    #: Every path written.
     paths: list[str]
 
 
 class TransferReport(list[Version]):
-    """What one call that moves versions did. It is also the list of those, as the destination numbers them."""
+    """What one call that moves versions did. It is also the list of those, as the destination numbers them.
 
-    #: The bytes of tensors and files that this call sent, as coded; and the part of those that went with each version.
+    - `moved_bytes`: the bytes of tensors and files that this call sent, as coded; and the part of those that went with
+      each version.
+    - `logical_bytes`: what the versions would take as files of their own.
+    - `moved_tags`: the tags that this call set or moved in the destination, as NAME:TAG.
+    - `requests`: made of a remote, retries included.
+    - `raw_bytes`: what `moved_bytes` would have been with no coding.
+    - `bases`: for each version of a push, the ref of the model that it was coded against, or "".
+    """
+
     moved_bytes: int = 0
     moved_bytes_each: Sequence[int] = ()
-    #: What the versions would take as files of their own.
     logical_bytes: int = 0
-    #: The tags that this call set or moved in the destination, as NAME:TAG.
     moved_tags: Sequence[str] = ()
-    #: Made of a remote, retries included.
     requests: int = 0
-    #: What `moved_bytes` would have been with no coding.
     raw_bytes: int = 0
-    #: For each version of a push, the ref of the model that it was coded against, or "".
     bases: Sequence[str] = ()
 
     @property
     def versions(self) -> list[Version]:
+        """As a plain list."""
         return list(self)
 
 

@@ -46,6 +46,7 @@ class Writer:
 
     @property
     def version(self) -> Version:
+        """What it committed."""
         if self._version is None:
             raise ArgumentError("the writer has not committed")
         return self._version
@@ -55,10 +56,12 @@ class Writer:
         self._handle.add(name, tensor)
 
     def commit(self) -> Version:
+        """Commits what was added, as leaving the `with` block does."""
         self._version = version_from(self._handle.commit(), self._store, with_metadata=True)
         return self._version
 
     def abort(self) -> None:
+        """Gives up, and leaves the store as it was."""
         self._handle.abort()
         self._aborted = True
 
@@ -75,9 +78,18 @@ class Writer:
 class Store(History, Local):
     """A directory of named, versioned models that share their bytes. The first save creates it.
 
-    Any number of threads and processes may use one store. A ref is NAME, NAME:TAG, NAME:vN,
-    NAME@ID-PREFIX, NAME@sha256:SEAL or a `Version`. A commit's `expect` is the version that must still be
-    the newest, or False if the name must not exist.
+    Any number of threads and processes may use one store. A ref is NAME, NAME:TAG, NAME:vN, NAME@ID-PREFIX,
+    NAME@sha256:SEAL or a `Version`. A commit's `expect` is the version that must still be the newest, or False if the
+    name must not exist.
+
+    The default `path` is $MSTORE_DIR, else $XDG_DATA_HOME/mstore, else ~/.local/share/mstore. In any path, a leading
+    "~/" is the home directory, and a URL is refused, also as "s3:/bucket", which pathlib makes of one. A folder that
+    really has such a name is the string "./s3:/bucket". Every length of time is seconds or a timedelta.
+
+    A child that is forked during a save holds none of its locks, and its copy of an open writer raises `ConflictError`.
+    A child that is forked inside a progress or signal handler must not return to the call, or it ends with status 1.
+    Python may exit while a daemon thread is inside a call. A `__del__` that runs afterwards gets a `ConflictError`
+    where it would wait for that call's lock.
     """
 
     def __init__(self, path: "PathLike | None" = None) -> None:
@@ -86,6 +98,7 @@ class Store(History, Local):
 
     @property
     def path(self) -> str:
+        """Absolute."""
         return self._path
 
     def __repr__(self) -> str:
@@ -115,7 +128,25 @@ class Store(History, Local):
         tags: Strings = (),
         expect: Expect = None,
     ) -> Version:
-        """Commits a tree, durably, writing only the chunks that the store lacks."""
+        """Commits a tree, durably, writing only the chunks that the store lacks.
+
+        `metadata` is a tree of plain values, with string keys at the top. `files` maps relative names to bytes, which
+        are shared as tensors are. `expect` is the version that must still be the newest, or False if the name must not
+        exist. Do not write to a tensor until the call returns.
+
+        A leaf is a NumPy, torch or JAX tensor, a `Composite`, None, a bool, an int of any size, a float, a str, bytes,
+        a NumPy scalar, a dtype, or an object that can be a `Record`. Dicts keep their order. These do not load as they
+        were:
+
+        - Other mappings, mutable sequences, and subclasses of tuple or str load as a plain dict, list, tuple or str. A
+          named tuple loses its field names. An OrderedDict stays one, with a state dict's `_metadata`.
+        - An open `Model` is saved as its whole tree.
+        - A memmap, a matrix, or an array subclass with no attributes loads as a plain array.
+        - Only a torch Parameter keeps its `requires_grad`, and `.grad` is never saved.
+
+        A masked array, an array with a unit or other attributes, a meta tensor, a tensor subclass, a module, a function
+        or any other object raises `UnsupportedError`, which names its path.
+        """
         return self._kept(self._handle.save(name, tree, metadata, _save_options(files, graph, tags, expect)))
 
     def writer(
@@ -149,8 +180,12 @@ class Store(History, Local):
     ) -> Version:
         """Commits `base` with some flat names replaced, added or deleted, leaving the rest unread.
 
-        `metadata` and `files` are merged, and `graph` replaces the base's. Names tied to a replaced one
-        follow it, unless given too.
+        `metadata` and `files` are merged, and `graph` replaces the base's. Names tied to a replaced one follow it,
+        unless given too.
+
+        `name` is by default the base's. From a bare name onto itself, it expects that no other commit comes between. A
+        new flat name joins the deepest dict on its path. Replacing or deleting one tensor of a compacted group reads
+        the rest of that group, since the old bytes must not stay in it.
         """
         options = _save_options(files, graph, tags, expect) | {"name": name, "delete": listed(delete)}
         if isinstance(tensors, Model):
@@ -182,18 +217,28 @@ class Store(History, Local):
     def gc(self, *, dry_run: bool = False, wait: Duration = 30.0, repack: bool = True) -> GcReport:
         """Frees what no version uses, and heals what it can. It waits `wait` seconds for other writers.
 
-        Without `repack` it copies no chunk, so it is quick and needs no room, but frees only wholly dead segments.
+        It raises `ConflictError` after that wait, or at once if this process has a writer open. It merges chunks that
+        were stored twice, repacks segments that are half dead, and joins those under 16 MiB once there are 32. Without
+        `repack` it copies no chunk, so it is quick and needs no room, but frees only wholly dead segments. `dry_run`
+        only estimates, and takes no lock.
         """
         options = {"dry_run": bool(dry_run), "wait": seconds(wait, "wait"), "repack": bool(repack)}
         return GcReport(**self._handle.gc(options))
 
     def usage(self) -> UsageReport:
+        """How many bytes the store and each name take. It reads no tensors."""
         return usage_report(self._handle.usage(), UsageReport)
 
     def copy(self, refs: Ref | Iterable[Ref], destination: "Store | PathLike") -> TransferReport:
         """Copies versions with their ids, names and tags, sending only missing chunks.
 
-        Repeating it changes nothing, and an older version never becomes the newest.
+        Repeating it adds no version, but checks each chunk once and sends the damaged ones again. It holds off `gc` in
+        the destination until it returns.
+
+        An older version never becomes the newest. One is older than another if it stands before it in the source's
+        history, or was created before it and is not the source's newest. The destination's newest counts as held by
+        both stores if it was created where the source's numbers have a gap, as pruning leaves one. With nothing in
+        common, what is copied counts as newer.
         """
         if isinstance(destination, Remote | Cache):
             raise ArgumentError(f"copy needs a store, not {destination!r}; use push to send versions to a remote")
@@ -212,9 +257,12 @@ class Store(History, Local):
     ) -> TransferReport:
         """Sends versions, and only the chunks that the remote lacks. After an interruption, it goes on from there.
 
-        It moves only a tag that a ref names; `all` sends every version and tag of each name. `base` is the model in
-        the remote to code deltas against: None finds one, and False takes none. Without `compress`, chunks go raw.
-        `expect`, for one ref, must hold its tag in the remote, or be the newest there if it names no tag.
+        It moves only a tag that a ref names; `all` sends every version and tag of each name. `base` is the model in the
+        remote to code deltas against, which is fetched if this store lacks it: None finds one, and False takes none.
+        Without `compress`, chunks go raw. `expect`, for one ref, must hold its tag in the remote, or be the newest
+        there if it names no tag; False means none.
+
+        Each connection, of up to 10 or $MSTORE_CONNECTIONS, holds up to 32 MiB.
         """
         target = as_remote(remote)
         options = expecting(expect) | {
@@ -235,8 +283,12 @@ class Store(History, Local):
     ) -> TransferReport:
         """As `push`, the other way. Versions keep the remote's numbers, and appear whole or not at all.
 
-        If another model holds a number here, it raises `ConflictError`; `name` pulls under another name.
-        `verify` hashes the chunks that the store has already, and fetches those that are damaged.
+        If another model holds a number here, it raises `ConflictError`; `name` pulls under another name. `verify`
+        hashes the chunks that the store has already, and fetches those that are damaged.
+
+        The store keeps its chunks' SHA-256s in hashes/, and its notes on each remote in remotes/. Either may be deleted
+        at any time. With those hashes, a pull does not read the chunks that it shares with earlier versions unless
+        their file has been written to, so only `verify` finds rot in them.
         """
         fields = self._handle.pull(as_remote(remote)._handle, ref_texts(refs), _pull_options(all, name, verify))
         return transfer_report(fields, self._path)

@@ -21,16 +21,18 @@ Home: TypeAlias = str | _Holder
 
 @dataclass(frozen=True, init=False)
 class Version:
-    """One commit of a model under a name, as it stood when it was looked up. It serves wherever a ref does."""
+    """One commit of a model under a name, as it stood when it was looked up. It serves wherever a ref does.
 
-    #: Always NAME:vN.
+    - `ref`: always NAME:vN.
+    - `bytes_added`: bytes of tensors and files that the store did not hold before this commit.
+    """
+
     ref: str
     name: str = field(repr=False)
     number: int = field(repr=False)
     id: str
     tags: tuple[str, ...] = field(compare=False)
     created: datetime = field(repr=False)
-    #: Bytes of tensors and files that the store did not hold before this commit.
     bytes_added: int = field(compare=False)
 
     def __init__(self) -> None:

@@ -13,8 +13,16 @@ class Watch(Iterator[Version]):
     """An endless iterator: the version that a ref names now, and then each that it comes to name.
 
     It waits for a ref that does not exist yet, and rides out a remote's outages with a warning. Other threads run
-    meanwhile. Ctrl-C, or a `progress` callback that raises, ends a wait, and the watch can be used again. It is
-    for one thread at a time.
+    meanwhile. Ctrl-C, or a `progress` callback that raises, ends a wait, and the watch can be used again. It is for one
+    thread at a time.
+
+    - An outage is a remote that is unreachable, refuses or has vanished, or a full disk. A cache's watch that begins in
+      one starts with the last known version.
+    - A version that arrives damaged, as from a mirror in the middle of a sync, gives a warning. It is tried less and
+      less often, down to once in 5 minutes.
+    - A version that is removed before it is fetched is passed over.
+    - What waiting cannot mend is raised: a malformed ref, a number that another model holds, a model past a cache's
+      cap, or a store that cannot be written.
     """
 
     _handle: Any

@@ -106,7 +106,8 @@ is saved as an integer.
 
 A hash is saved in sorted key order. One that was loaded remembers its order and which keys were integers, with
 new keys sorted after the others. Loaded values also remember being tuples, torch tensors or NumPy scalars (which
-load as ndarrays of no dimensions). So a load followed by a save keeps the id.
+load as ndarrays of no dimensions). So a load followed by a save keeps the id. A dict with both the keys C<1> and
+C<"1"> is refused on load.
 
 One ndarray under two names is saved once, and loads as one object. Views of one ndarray keep sharing it.
 

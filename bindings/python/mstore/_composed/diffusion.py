@@ -22,10 +22,12 @@ def from_pretrained(
 ) -> Any:
     """The pipeline or the model in an imported folder, with weights that are mapped from a store or a cache.
 
-    Pipelines that have a component in common share its memory, in one process or in several. `cls` is a pipeline,
-    Auto pipeline or model class; the default is the one that the version names. `options` go to diffusers:
-    `subfolder` gives one component, and `vae=...` replaces one. Each component keeps its stored dtype, since any other
-    `dtype` costs a copy. Nothing that the model brings is ever run.
+    Pipelines that have a component in common share its memory, in one process or in several. `cls` is a pipeline, Auto
+    pipeline or model class; the default is the one that the version names. `options` go to diffusers: `subfolder` gives
+    one component, and `vae=...` replaces one. Each component keeps its stored dtype, since any other `dtype` costs a
+    copy. Nothing that the model brings is ever run.
+
+    It needs a temporary folder for the settings, and while it runs, the library reads weights from the store.
     """
     stand_in = StandIn.of(store, ref, mode, verify, options)
     _check_variant(stand_in, options.pop("variant", None))

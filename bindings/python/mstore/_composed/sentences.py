@@ -19,9 +19,11 @@ def load(
 ) -> Any:
     """The model in an imported folder, with weights that are mapped from a store or a cache.
 
-    `cls` is `SentenceTransformer`, `CrossEncoder` or the like; the default is the one that saved the model, or else
-    the first. `options` go to it, as `device`, `prompts` or `truncate_dim` would. Nothing that the model brings is
-    ever run.
+    `cls` is `SentenceTransformer`, `CrossEncoder` or the like; the default is the one that saved the model, or else the
+    first. `options` go to it, as `device`, `prompts` or `truncate_dim` would. Nothing that the model brings is ever
+    run.
+
+    It needs a temporary folder for the settings, and while it runs, the library reads weights from the store.
     """
     if options.get("backend", "torch") != "torch":
         raise ArgumentError("only the backend 'torch' is mapped; for another, give the class store.checkout(ref)")

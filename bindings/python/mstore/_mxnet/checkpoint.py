@@ -18,7 +18,11 @@ _MXNET_BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 
 
 class ExportedPaths(NamedTuple):
-    #: None if the model has no graph.
+    """What `export` wrote.
+
+    - `symbol_path`: None if the model has no graph.
+    """
+
     symbol_path: str | None
     params_path: str
 
@@ -35,7 +39,18 @@ def export(
 ) -> ExportedPaths:
     """Writes PREFIX-symbol.json and PREFIX-EPOCH.params, or the paths given, each whole or not at all.
 
-    `deduplicate` writes a tied tensor once, under its last name, as Gluon does.
+    Both are synced before either is renamed into place, the symbol first. No folder is made. The epoch has at least
+    four digits. With a graph, each name gets "arg:" or "aux:"; without one, names are unchanged.
+
+    `deduplicate` writes a tied tensor once, in its first name's place and under its last name, as Gluon does. Tied
+    names that are separate variables of the graph are all written, because MXNet could not run it otherwise.
+
+    Records are V2, or V3 if there is a scalar, is_np_shape in the graph, or the metadata "mxnet.np_shape". MXNet loads
+    V3 only in NumPy mode. The zip form is never written. A dtype that MXNet lacks is an error, and so is a sparse array
+    among V3 records. Metadata, attached files and other values are left out with a warning. So is None, on which
+    MXNet's loader fails, except where it holds a place in an unnamed list.
+
+    `convert` and `export_model` take a prefix too, with the format "mxnet", or the .params file's own name.
     """
     if not isinstance(model, Model):
         raise ArgumentError(f"export takes a model from Store.open or open_file, not {type(model).__name__}")
@@ -74,6 +89,10 @@ def load_parameters(
     """Fills a tied or an untied block from a file of any format, or from an open model.
 
     The options are Gluon's. Names, shapes and dtypes are all checked before any parameter changes.
+
+    It matches dotted paths or flat parameter names, whichever fit more of the file, and one name of a shared parameter
+    is enough. If the file has different values for one, the last wins, with a warning. A file that Gluon deduplicated
+    has lost its aliases, so it fills an untied block only in part, with `allow_missing`.
     """
     if dtype_source not in ("current", "saved"):
         raise ArgumentError(f"there is no dtype_source {dtype_source!r}; choose 'current' or 'saved'")

@@ -27,10 +27,15 @@ def session(
 ) -> Any:
     """An `onnxruntime.InferenceSession` for an imported ONNX model. It outlives `remove` and `gc`.
 
-    `store` may be a Cache, or a Remote, whose weights are fetched into memory.
+    `store` may be a Cache, or a Remote, whose weights are fetched into memory. `options` is a `SessionOptions` for this
+    session alone.
 
-    `prepack` lets the runtime copy weights into the layout that its kernels prefer, which is faster, and private
-    to the process. `options` is a `SessionOptions` for this session alone.
+    `prepack` lets the runtime copy weights into the layout that its kernels prefer, which is usually faster, and
+    private to the process. With the same setting, outputs equal those from the original file; between the two, the last
+    bits can differ.
+
+    Some weights are copied anyway: those that the runtime's optimisations rewrite, those that go to a GPU (untested),
+    and up to 2 GiB of 4-bit, subgraph or attribute tensors that the store holds in several pieces.
     """
     options = onnxruntime.SessionOptions() if options is None else options
     options.add_session_config_entry("session.disable_prepacking", "0" if prepack else "1")

@@ -68,8 +68,18 @@ def _seal_of(source: Remote | Cache, version: Version) -> str:
 class ModelBroadcast:
     """Ships a model to every host once, and gives each task its own copy-on-write view of it.
 
-    `cache_dir` is the cache on each host, and `cache_bytes` its cap. `split=False` sends a small model as one
-    broadcast. `shared_store` is a store at a path that every host sees; then only the model's id is sent.
+    `cache_dir` is the cache on each host: by default $MSTORE_BROADCAST_CACHE there, else mstore-broadcast-UID in the
+    temporary folder. A relative path gives each executor its own. It is a store of mode 700, with models named
+    broadcast/ID. A folder that belongs to another user, or has contents and is open to others, is refused. Past
+    `cache_bytes` or 32 models, the least recently used go, though the newest stays even if it alone passes the cap.
+    Each chunk is checked as it arrives, and a worker hashes a cached model once, and again whenever a segment has
+    changed.
+
+    `split=False` sends a small model as one broadcast, whole each time, with the same results.
+
+    `shared_store` is a store at a path that every host sees; then only the model's id is sent, and a module's pickle. A
+    model that was opened from that store is not copied. Anything else is saved there under broadcast/shared/, one
+    version for each broadcast, until `destroy` removes them; `gc` then frees their bytes.
     """
 
     def __init__(
@@ -113,12 +123,19 @@ class ModelBroadcast:
     def broadcast(
         self, sc: Any, model: Any, ref: Ref | None = None, *, framework: Framework = None
     ) -> "ModelBroadcast":
-        """Sends a tree, an open model or a torch module, and leaves it as it was.
+        """Sends a tree, an open model or a torch module, and leaves it as it was. Do not write to it meanwhile.
 
-        A further call sends only the chunks that have changed, and serves the jobs that start afterwards.
+        A module travels as its tensors and a pickle of the rest, which never enters a store. An open model travels as
+        it was saved, with its metadata, files and graph; to send your writes to it, pass `model.tree()`.
+
+        A further call sends only the chunks that have changed, and serves the jobs that start afterwards. Chunks travel
+        in Spark broadcasts of about 24 MiB. One is reused while a third of it is still needed, so a new executor
+        fetches at most three times the model. Spark's cleaner removes the others.
 
         With `ref`, `model` is a Remote, a Cache or a remote's location. Then only the seal of that version is sent,
-        each host fetches it, and `value` gives an open model whose tensors are of `framework`.
+        each host fetches it, and `value` gives an open model whose tensors are of `framework`. A model that was opened
+        from a remote goes the same way. Each remote gets a `Cache` in .remotes/ under `cache_dir`, with a cap of
+        `cache_bytes` to itself. If you pass a Cache, every host uses its path and cap instead.
         """
         sc = getattr(sc, "sparkContext", sc)
         if not callable(getattr(sc, "broadcast", None)):
@@ -226,6 +243,8 @@ class ModelBroadcast:
         """A new tree, open model or module, whichever was sent. Writes to its tensors reach no other caller.
 
         `init_gradient` gives each torch parameter that requires one a zeroed `.grad`, in the weights' layout.
+
+        In the BigDL class of the same name, replicas do see each other's writes.
         """
         sent = self._current()
         if sent.as_model and init_gradient:
