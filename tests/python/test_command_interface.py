@@ -11,6 +11,7 @@ import mstore
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGE = (ROOT / "docs/command.md").read_text()
+MAN_PAGE = (ROOT / "tools/cli/mstore.1").read_text()
 COMMON = {"-h", "--help", "--store", "--json"}
 LOCAL = {"import", "derive", "convert", "cp", "push", "pull", "tree"}
 OUTPUT = "--subtree --format --epoch --symbol-path --params-path --keep-amp-cast --deduplicate"
@@ -112,8 +113,12 @@ def table(heading):
     return [row.split(" | ") for row in re.findall(r"^\| (`.*) \|$", section, re.MULTILINE)]
 
 
+def manual_section(heading):
+    return MAN_PAGE.split(f".SH {heading}\n")[1].split(".SH ")[0]
+
+
 def manual_entries():
-    source = (ROOT / "tools/cli/mstore.1").read_text().split(".SH COMMANDS\n")[1].split(".SH ")[0]
+    source = manual_section("COMMANDS")
     return re.findall(r"^\.TP\n(.*)", re.sub(r"\\f.", "", source).replace("\\-", "-"), re.MULTILINE)
 
 
@@ -138,7 +143,7 @@ def test_every_source_lists_the_same_flags(cli, synopsis):
     offered = flags | COMMON | (set() if name in LOCAL else {"--remote"})
     assert flags_in(" ".join(re.findall(r"^  (-\S+)", text, re.MULTILINE))) == offered
     assert set(complete(name, "--")) == {flag for flag in offered if flag.startswith("--")}
-    assert flags_in(" ".join(row[0] for row in table("Options") if name in row[1].split(", "))) == flags
+    assert flags_in(" ".join(table("Commands")[NAMES.index(name)][2:])) == flags
     entry = manual_entries()[NAMES.index(name)]
     assert entry.startswith(synopsis)
     assert flags_in(entry) == flags
@@ -188,7 +193,7 @@ def keys_of(value, prefix=""):
 
 
 @pytest.mark.parametrize("line", JSON_KEYS)
-def test_json_has_the_promised_keys_and_the_page_names_them(cli, store, tmp_path, monkeypatch, line):
+def test_json_has_the_promised_keys_and_the_man_page_names_them(cli, store, tmp_path, monkeypatch, line):
     monkeypatch.chdir(tmp_path)
     mstore.save_file({"w": np.ones((2, 2))}, "m.mstore", files={"notes": b"text"})
     Path("cut.mstore").write_bytes(Path("m.mstore").read_bytes()[:-1])
@@ -202,4 +207,5 @@ def test_json_has_the_promised_keys_and_the_page_names_them(cli, store, tmp_path
         cli("promote", "m", "first")
     report = cli(*line.split(), "--json", status=int(line.startswith(("diff", "verify"))))
     assert keys_of(report) == set(JSON_KEYS[line].split())
-    assert [key for key in keys_of(report) if f"`{key.split('.')[-1]}`" not in PAGE] == []
+    named = re.findall(r"\\fB(\w+)\\fR", manual_section("JSON"))
+    assert [key for key in keys_of(report) if key.split(".")[-1] not in named] == []

@@ -8,7 +8,8 @@ import pytest
 from snippets import ROOT, Runner, parse
 
 README = ROOT / "README.md"
-PAGES = [README, ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("schema/*.md"))]
+PAGES = [README, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"]
+PAGES += [*sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("schema/*.md"))]
 
 # Files that a page takes its reader to have, and cannot make: their names there, and where they come from.
 GIVEN = {"lenet.bigdl": "tests/python/bigdl/float.bigdl"}
