@@ -90,19 +90,29 @@ def test_diff_folds_and_sums_up(store, cli):
     for k in 0, 1:
         tree = {f"layers.{i}.q": np.full(4, k * (i != 7)) for i in range(30)} | {f"{'ab'[k]}": np.ones(1)}
         store.save("m", tree, metadata={"step": k})
-    assert cli("diff", "m:v1", "m", status=1).stdout.splitlines() == [
-        "+  tensor    b",
-        "-  tensor    a",
-        "~  tensor    layers.[0-6,8-29].q  29 names",
-        "~  metadata  step",
+    rows = ["+  tensor    b", "-  tensor    a", "~  tensor    layers.[0-6,8-29].q  29 names", "~  metadata  step"]
+    piped = cli("diff", "m:v1", "m", status=1)
+    assert piped.stdout.splitlines() == rows and "add --all" in piped.stderr
+    assert on_terminal(200, "diff", "m:v1", "m") == [
+        *rows,
         "",
         "29 tensors (928 B) changed, 1 tensor (8 B) added, 1 tensor (8 B) removed, 1 tensor the same, "
         "1 other difference",
     ]
     for flag in "--all", "--sizes":
-        lines = cli("diff", "m:v1", "m", flag, status=1).stdout.splitlines()
+        piped = cli("diff", "m:v1", "m", flag, status=1)
+        lines = piped.stdout.splitlines()
+        assert not piped.stderr
         assert len(lines) == 32 and sum("4 of 4 elements" in line for line in lines) == 29 * (flag == "--sizes")
     assert "29 tensors (928 B) changed" in on_terminal(200, "diff", "m:v1", "m", "--all")[-1]
+
+
+def test_a_pipe_gets_a_screenful_of_differences_as_release_1_gave_them(store, cli):
+    for k in 0, 1:
+        store.save("m", {f"layers.{i}.q": np.full(4, k) for i in range(24)})
+    piped = cli("diff", "m:v1", "m", status=1)
+    assert (piped.stdout, piped.stderr) == ("".join(f"~  tensor  layers.{i}.q\n" for i in range(24)), "")
+    assert on_terminal(200, "diff", "m:v1", "m")[0] == "~  tensor  layers.[0-23].q  24 names"
 
 
 @pytest.fixture

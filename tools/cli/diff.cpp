@@ -13,6 +13,18 @@
 namespace mstore::cli {
 namespace {
 
+/// A pipe gets a row for each name, as scripts expect, unless there are more than fill a screen.
+constexpr std::size_t most_unfolded_in_pipe = 24;
+
+std::size_t count_of(const NameChanges& changes) {
+  return changes.added.size() + changes.removed.size() + changes.changed.size();
+}
+
+std::size_t count_besides_tensors(const DiffReport& report) {
+  return count_of(report.values) + count_of(report.metadata) + count_of(report.files) +
+         (report.graph_changed ? 1 : 0);
+}
+
 class Differences {
  public:
   explicit Differences(bool folding) : folding_(folding) {}
@@ -72,9 +84,7 @@ std::string sum_of_changes(const DiffReport& report, const Model& a, const Model
   if (!tensors.removed.empty()) parts.push_back(tensors_text(a, tensors.removed) + " removed");
   const std::size_t same = b.size() - std::min(b.size(), tensors.changed.size() + tensors.added.size());
   parts.push_back(counted(same, "tensor") + " the same");
-  std::size_t others = report.graph_changed ? 1 : 0;
-  for (const NameChanges* changes : {&report.values, &report.metadata, &report.files})
-    others += changes->added.size() + changes->removed.size() + changes->changed.size();
+  const std::size_t others = count_besides_tensors(report);
   if (others > 0) parts.push_back(counted(others, "other difference"));
   return join(parts, ", ");
 }
@@ -91,17 +101,19 @@ int run_diff(const Arguments& arguments) {
                            : "the same contents; only order, ties, layout or leaf kinds differ");
     return fine;
   }
-  Differences differences(!arguments.all && !arguments.sizes);
+  const bool is_long = count_of(report.tensors) + count_besides_tensors(report) > most_unfolded_in_pipe;
+  Differences differences(!arguments.all && !arguments.sizes && (output_columns() || is_long));
   differences.add("tensor", report.tensors, report.sizes);
   differences.add("value", report.values);
   differences.add("metadata", report.metadata);
   differences.add("file", report.files);
   if (report.graph_changed) differences.add_graph();
   differences.print();
-  // With a row for each name, a pipe gets nothing else, so that its lines can be counted.
-  if (differences.has_folded() || output_columns()) {
+  if (output_columns()) {
     print("");
     print_wrapped(sum_of_changes(report, a, b));
+  } else if (differences.has_folded()) {
+    warn("names that differ only in a number share a row; for a row each, add --all");
   }
   return failed;
 }
