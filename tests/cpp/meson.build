@@ -25,6 +25,7 @@ mstore_tests = executable(
     'graph/graph_test.cpp',
     'graph/ops_test.cpp',
     'model/catalog_test.cpp',
+    'store/checkout_faults_test.cpp',
     'store/commit_test.cpp',
     'store/damage_test.cpp',
     'store/faults_test.cpp',

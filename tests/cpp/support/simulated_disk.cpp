@@ -73,6 +73,19 @@ void SimulatedDisk::change(const std::string& path, const Node& node) {
   apply(unsynced_.back(), current_);
 }
 
+void SimulatedDisk::carry_contents(const std::string& from, const std::string& to) {
+  for (Entries* entries : {&current_, &durable_}) {
+    Entries carried;
+    for (auto at = entries->lower_bound(from); at != entries->end() && at->first.starts_with(from); ++at)
+      carried[to + at->first.substr(from.size())] = at->second;
+    for (const auto& [path, node] : carried) (*entries)[path] = node;
+  }
+  for (const Change& change : std::vector(unsynced_)) {
+    if (change.path.starts_with(from))
+      unsynced_.push_back({to + change.path.substr(from.size()), change.node});
+  }
+}
+
 void SimulatedDisk::changed() const {
   if (on_change) on_change();
 }
@@ -143,6 +156,7 @@ void SimulatedDisk::sync_directory(const std::string& path) {
 void SimulatedDisk::rename(const std::string& from, const std::string& to) {
   begin("rename", to);
   FileSystem::rename(from, to);
+  carry_contents(relative(from) + "/", relative(to) + "/");
   change(to, current_.at(relative(from)));
   change(from, nullptr);
   changed();

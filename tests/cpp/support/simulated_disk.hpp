@@ -68,6 +68,8 @@ class SimulatedDisk final : public QuickDisk {
   std::string relative(const std::string& path) const;
   int begin(const std::string& kind, const std::string& path);
   void change(const std::string& path, const Node& node);
+  /// What a renamed directory holds is as durable under its new name as under the old.
+  void carry_contents(const std::string& from, const std::string& to);
   void changed() const;
   static void apply(const Change& change, Entries& entries);
 
