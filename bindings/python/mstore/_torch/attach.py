@@ -70,7 +70,11 @@ def attach(module: Any, tree: Mapping[str, Any], strict: bool = True) -> AttachR
     A tensor is copied only to reach the module's dtype or device, or into this rank's shard of a DTensor. Each old
     tensor is freed before the next is copied. `MismatchError` is raised, with the module unchanged, for a wrong
     shape, for plain values where the module has quantised ones, for anything that would stay on the meta device,
-    and if `strict` for a missing or unexpected name.
+    for tied names with different values, and if `strict` for a missing or unexpected name. One name of a tie is
+    enough. Hooks that rename keys during `load_state_dict` do not apply to parameters and buffers.
+
+    An optimizer made beforehand goes on working, except for lazy layers, recurrent layers on the meta device, and
+    parameters that the tree ties but the module did not: those get new Parameter objects.
     """
     if isinstance(tree, Model):
         tree = tree.tree()
