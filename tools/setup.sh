@@ -87,13 +87,26 @@ install_long_servers() {
 }
 
 install_long_packages() {
-  install_python "$venv" "$root"/tools/needs/long.pip && install_transformers_4
+  install_python "$venv" "$root"/tools/needs/long.pip && install_transformers_4 && install_torchvision
 }
 
 # To load exports with. It goes in a folder of its own, and uses the environment's torch.
 install_transformers_4() {
   [[ -d $root/build/transformers-4 ]] ||
     quietly "$venv/bin/pip" install --no-compile --no-deps --target "$root"/build/transformers-4 -r "$root"/tools/needs/transformers-4.pip
+}
+
+# In a folder of its own too, since the other tests are without it. PyPI's build needs a torch with CUDA.
+install_torchvision() {
+  [[ -d $root/build/torchvision ]] && return
+  local conda python
+  conda=$(command -v micromamba || command -v mamba || command -v conda) || {
+    echo "a test needs torchvision from conda-forge; install micromamba to run it" >&2
+    return 1
+  }
+  python=$("$venv/bin/python" -c 'import sys; print("py%d%d" % sys.version_info[:2])')
+  quietly "$conda" create -y -p "$root"/build/torchvision --no-deps --override-channels -c conda-forge \
+    "torchvision=0.28.*=cpu_$python*" libstdcxx libgcc
 }
 
 install_test_packages() {

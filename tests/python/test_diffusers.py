@@ -2,6 +2,8 @@
 
 import gc
 import json
+import os
+import signal
 import tempfile
 
 import diffusers
@@ -78,6 +80,40 @@ def test_pipelines_are_mapped_and_share_their_common_components(saved, store, tm
     assert torch.equal(draw(b), before)
     b.save_pretrained(tmp_path / "again")
     assert torch.equal(draw(diffusers.DiffusionPipeline.from_pretrained(tmp_path / "again")), before)
+
+
+def test_no_temporary_folder_is_needed(saved, store, tmp_path, monkeypatch):
+    store.import_model(saved / "a", "a")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    same_weights(from_pretrained(store, "a"), diffusers.DiffusionPipeline.from_pretrained(saved / "a"))
+    monkeypatch.setattr("mstore._transformers.scratch._SHARED_MEMORY", str(tmp_path / "absent"))
+    with pytest.raises(mstore.UnsupportedError, match="set TMPDIR"):
+        from_pretrained(store, "a")
+
+
+def test_the_next_load_removes_what_a_killed_one_left_and_no_more(saved, store, tmp_path, monkeypatch):
+    class Stuck(diffusers.AutoencoderKL):
+        @classmethod
+        def from_pretrained(cls, *_, **__):
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    store.import_model(saved / "a/vae", "m")
+    if (child := os.fork()) == 0:
+        try:
+            from_pretrained(store, "m", Stuck)
+        finally:
+            os._exit(1)
+    try:
+        os.waitpid(child, os.WUNTRACED)
+        from_pretrained(store, "m")
+        assert len(list(scratch.glob("mstore*/config.json"))) == 1
+    finally:
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+    from_pretrained(store, "m")
+    assert list(scratch.glob("mstore*")) == []
 
 
 @pytest.mark.long

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import tempfile
 
 import numpy as np
 import pytest
@@ -105,6 +106,13 @@ def test_a_plain_model_options_and_refusals(st, store, tmp_path):
         load(store, store.save("bare", {}))
 
 
+def test_no_temporary_folder_is_needed(st, store, tmp_path, monkeypatch):
+    (original := with_dense(st, tmp_path / "backbone")).save(str(tmp_path / "saved"), create_model_card=False)
+    store.import_model(tmp_path / "saved", "m")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    torch.testing.assert_close(outputs(mstore.sentence_transformers.load(store, "m")), outputs(original))
+
+
 def test_it_can_be_trained_pickled_and_saved_with_its_card(st, store, tmp_path):
     with_dense(st, tmp_path / "backbone").save(str(tmp_path / "saved"), create_model_card=False)
     store.import_model(tmp_path / "saved", "m")
@@ -118,6 +126,18 @@ def test_it_can_be_trained_pickled_and_saved_with_its_card(st, store, tmp_path):
     assert not torch.allclose(before, after)
     for ref, expected in ("m", before), ("tuned", after):
         torch.testing.assert_close(outputs(mstore.sentence_transformers.load(store, ref)), expected)
+
+
+def test_an_encoder_that_was_tuned_and_quantised_through_transformers(st, store, tmp_path):
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    original = with_dense(st, tmp_path / "backbone")
+    original.save(str(tmp_path / "saved"), create_model_card=False)
+    encoder = mstore.transformers.from_pretrained(store, store.import_model(tmp_path / "saved", "m"))
+    for model in encoder, original[0].auto_model:
+        quantize_(model, Int8WeightOnlyConfig())
+    ours = mstore.sentence_transformers.load(store, mstore.transformers.save_pretrained(encoder, store, "m"))
+    torch.testing.assert_close(outputs(ours), outputs(original))
 
 
 def test_a_model_of_the_hub(st, store):

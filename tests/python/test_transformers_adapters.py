@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 import transformers as hf
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
 from toy_models import TOKENS, assert_same_file, output, tokenizer, toy
 
 import mstore
@@ -137,9 +138,45 @@ def test_a_named_base_must_be_the_adapters(store, base):
         save_pretrained(peft.get_peft_model(base(), KINDS["pissa"]()), store, "a")
 
 
+def test_one_that_has_trained_a_part_of_the_base_shares_it_with_no_other(store):
+    save_pretrained(toy("llama", attention_bias=True), store, "base")
+    save_pretrained(plain := tuned(store), store, "plain")
+    save_pretrained(tuned(store, lora(bias="all")), store, "biases")
+    # PEFT saves the whole head with this one.
+    on_head = tuned(store, peft.LoraConfig(r=2, target_modules=["lm_head"]))
+    save_pretrained(on_head, store, "same_head")
+    on_head.get_base_model().lm_head.base_layer.weight.data *= 2
+    save_pretrained(on_head, store, "head")
+
+    host = load_adapter(from_pretrained(store, "base"), store, "plain")
+    head = host.lm_head.weight
+    writes = head._version
+    for name in "biases", "head":
+        with pytest.raises(mstore.ArgumentError, match="cannot share a base"):
+            load_adapter(host, store, name, name)
+        with pytest.raises(mstore.ArgumentError, match="cannot share a base"):
+            load_adapter(load_adapter(from_pretrained(store, "base"), store, name), store, "plain", "plain")
+    load_adapter(host, store, "same_head", "same_head")
+    assert torch.equal(logits(host), logits(plain)) and head._version == writes
+    assert torch.equal(logits(load_adapter(from_pretrained(store, "base"), store, "head")), logits(on_head))
+
+
+def test_a_base_may_be_quantised_in_place_but_not_the_adapter(store, base):
+    model = tuned(store)
+    quantize_(model, Int8WeightOnlyConfig(), lambda _, path: path.endswith("up_proj"))
+    assert torch.equal(logits(from_pretrained(store, save_pretrained(model, store, "a"))), logits(model))
+    quantize_(model, Int8WeightOnlyConfig(), lambda _, path: path.endswith("lora_A.default"))
+    with pytest.raises(mstore.ArgumentError, match="itself quantised"):
+        save_pretrained(model, store, "a")
+
+
 def test_merged_and_disabled_adapters(store, base):
     model = tuned(store)
     with model.disable_adapter(), pytest.raises(mstore.ArgumentError, match="disabled"):
+        save_pretrained(model, store, "a")
+    layer = model.get_base_model().model.layers[0].self_attn.q_proj
+    layer.set_scale("default", 3)
+    with pytest.raises(mstore.ArgumentError, match="rescaled"):
         save_pretrained(model, store, "a")
     model.merge_adapter()
     with pytest.raises(mstore.ArgumentError, match="merge_and_unload"):

@@ -1,10 +1,14 @@
 """Options, processors and pipelines, from a store, a cache and a remote, and where nothing can be written."""
 
 import gc
+import importlib.util
 import json
 import os
 import pickle
+import subprocess
+import sys
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -36,6 +40,13 @@ def test_ordinary_options(store, llama):
     for options in {"revision": "v2"}, {"variant": "fp16"}, {"config": "config.json"}, {"cls": dict}:
         with pytest.raises(mstore.ArgumentError, match=next(iter(options))):
             from_pretrained(store, "m", **options)
+
+
+def test_options_reach_the_generation_settings(store, llama, tmp_path):
+    llama.save_pretrained(tmp_path / "own")
+    options = {"eos_token_id": 7, "use_cache": False}
+    expected = type(llama).from_pretrained(tmp_path / "own", **options).generation_config
+    assert from_pretrained(store, "m", **options).generation_config == expected and expected.eos_token_id == 7
 
 
 def test_verify_and_mode(store, llama):
@@ -125,12 +136,31 @@ def test_processors_and_pipelines(store, tmp_path, make):
     save_pretrained(model, store, "m", processor)
     for part in model, processor:
         part.save_pretrained(tmp_path / "own")
-    expected = hf.pipeline(task, str(tmp_path / "own"))(sample, **options)
+    rows = hf.pipeline(task, str(tmp_path / "own"))(sample, **options)
+    # The last bits depend on how the weights are aligned.
+    expected = [row | {"score": pytest.approx(row["score"], rel=1e-4)} for row in rows]
     store.push(tmp_path / "remote", "m")
     remote = mstore.Remote(tmp_path / "remote")
     for place in store, remote, mstore.Cache(remote, tmp_path / "cache"):
         assert pipeline(task, place, "m")(sample, **options) == expected
         assert type(load_processor(place, "m")) is type(processor)
+
+
+def test_images_go_through_torchvision_where_it_is_installed(store):
+    save_pretrained(toy("vit"), store, "m", image()[2])
+    backend = "torchvision" if importlib.util.find_spec("torchvision") else "pil"
+    assert load_processor(store, "m").backend == pipeline(image()[0], store, "m").image_processor.backend == backend
+    assert load_processor(store, "m", hf.AutoImageProcessor, backend="pil").backend == "pil"
+
+
+@pytest.mark.long
+def test_with_torchvision():
+    (packages,) = (Path(__file__).resolve().parents[2] / "build/torchvision").glob("lib/python3.??/site-packages")
+    environment = os.environ | {"PYTHONPATH": f"{packages}:{os.environ.get('PYTHONPATH', packages)}"}
+    environment["LD_LIBRARY_PATH"] = str(packages.parents[1])
+    script = "import sys, pytest, torchvision; sys.exit(pytest.main(sys.argv[1:]))"
+    command = [sys.executable, "-c", script, "-q", __file__, "-k", "processors or torchvision"]
+    subprocess.run(command, env=environment, check=True)
 
 
 def test_a_pipeline_names_what_is_wrong(store):

@@ -1,6 +1,7 @@
 """save_pretrained commits a model that loads back, with the files of the version that it came from, or refuses."""
 
 import copy
+import json
 import pickle
 
 import pytest
@@ -10,14 +11,16 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.utils import parametrizations, prune
-from torchao.quantization import Int8WeightOnlyConfig, quantize_
+from torchao import quantization as ao
+from torchao.quantization import qat
 from toy_models import assert_same_file, output, tokenizer, toy
 
 import mstore
-from mstore.transformers import from_pretrained, load_tokenizer, save_pretrained
+from mstore.transformers import from_pretrained, load_processor, load_tokenizer, save_pretrained
 
 pytestmark = pytest.mark.filterwarnings("error::mstore.transformers.LoadWarning", "error::mstore.LossWarning")
 OTHERS = {"README.md", "modules.json", "1_Pooling/config.json", "2_Dense/config.json", "vocab.txt"}
+OTHERS |= {"value_head.safetensors"}
 
 
 def test_wrappers_leave_no_trace(store):
@@ -31,6 +34,7 @@ def test_wrappers_leave_no_trace(store):
         assert save_pretrained(wrapped, store, "m").id == plain.id
 
 
+FOR_TRAINING = qat.QATConfig(weight_config=qat.IntxFakeQuantizeConfig(torch.int4, group_size=8), step="prepare")
 CHANGES = {
     "lacks 'model.layers.1": lambda model: model.model.layers.pop(1),
     "gained 'model.layers.2": lambda model: model.model.layers.append(copy.deepcopy(model.model.layers[0])),
@@ -39,7 +43,10 @@ CHANGES = {
     "lacks 'lm_head.weight": lambda model: prune.l1_unstructured(model.lm_head, "weight", 0.5),
     "gained 'lm_head.parametrizations": lambda model: parametrizations.weight_norm(model.lm_head),
     "is a ReLU, not": lambda model: setattr(model.model.layers[0].mlp, "act_fn", nn.ReLU()),
-    "torchao; quantise it by": lambda model: quantize_(model, Int8WeightOnlyConfig()),
+    "is a LayerNorm, not": lambda model: setattr(model.model, "norm", nn.LayerNorm(16, bias=False)),
+    "is a FakeQuantizedLinear, not": lambda model: ao.quantize_(model, FOR_TRAINING),
+    "variance_epsilon' is 1e-06, not 0.1": lambda model: setattr(model.config, "rms_norm_eps", 0.1),
+    "is_causal' is False, not True": lambda model: setattr(model.model.layers[1].self_attn, "is_causal", False),
 }
 
 
@@ -60,17 +67,26 @@ def test_harmless_changes_are_saved(store):
     loaded = from_pretrained(store, save_pretrained(model, store, "m"), add_pooling_layer=False)
     assert torch.equal(output(loaded), output(model))
 
+    model = toy("llama", use_cache=False)
+    del model.model.layers[0]
+    model.config.num_hidden_layers = 1
+    weight, model.model.norm = model.model.norm.weight, nn.RMSNorm(16, model.config.rms_norm_eps)
+    model.model.norm.weight = weight
+    torch.testing.assert_close(output(from_pretrained(store, save_pretrained(model, store, "m"))), output(model))
+
 
 def test_mixed_dtypes_load_as_they_were(store):
     model = toy("llama").bfloat16()
     model.model.norm.float()
     model.lm_head.float()
-    assert torch.equal(output(from_pretrained(store, save_pretrained(model, store, "m"))), output(model))
+    save_pretrained(model, store, "m")
+    for options in {}, {"dtype": "auto", "use_cache": False}:
+        assert torch.equal(output(from_pretrained(store, "m", **options)), output(model))
 
 
 def test_torchao(store, tmp_path):
     def int8():
-        return {"quantization_config": hf.TorchAoConfig(Int8WeightOnlyConfig())}
+        return {"quantization_config": hf.TorchAoConfig(ao.Int8WeightOnlyConfig())}
 
     toy("llama", tie_word_embeddings=True).save_pretrained(tmp_path / "plain")
     expected = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "plain", **int8())
@@ -86,6 +102,86 @@ def test_torchao(store, tmp_path):
             assert each.model.layers[0].mlp.up_proj.weight.qdata.dtype == torch.int8
 
 
+METHODS = {
+    "int8": ao.Int8WeightOnlyConfig(),
+    "int8 in groups": ao.Int8WeightOnlyConfig(granularity=ao.PerGroup(8)),
+    "int8 activations": ao.Int8DynamicActivationInt8WeightConfig(),
+    "float8": ao.Float8WeightOnlyConfig(),
+    "int4": ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(8), ao.MappingType.ASYMMETRIC),
+    "int4 with int8 activations": ao.Int8DynamicActivationIntxWeightConfig(torch.int4, ao.PerGroup(8)),
+}
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_torchao_in_place(store, tmp_path, method):
+    model = toy("llama", tie_word_embeddings=True)
+    ao.quantize_(model, METHODS[method], lambda module, path: isinstance(module, nn.Linear) and "o_proj" not in path)
+    loaded = from_pretrained(store, save_pretrained(model, store, "m"))
+    store.export_model("m", tmp_path / "out")
+    again = from_pretrained(store, save_pretrained(loaded, store, "m"))
+    for each in loaded, again, hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out"):
+        assert torch.equal(output(each), output(model))
+    settings = loaded.config.quantization_config
+    assert settings.quant_type == METHODS[method] and len(settings.modules_to_not_convert) == 2
+    assert model.config.tie_word_embeddings and not hasattr(model.config, "quantization_config")
+
+
+def test_torchao_in_place_with_a_tied_bias_or_a_head_that_must_stay_tied(store):
+    bert, t5, other = toy("bert"), toy("t5"), toy("t5")
+    for model in bert, other:
+        ao.quantize_(model, METHODS["int8"])
+    with pytest.raises(mstore.ArgumentError, match="leaves the head out"):
+        save_pretrained(other, store, "m")
+    ao.quantize_(t5, METHODS["int8"], lambda module, path: isinstance(module, nn.Linear) and path != "lm_head")
+    for model in bert, t5:
+        version = save_pretrained(model, store, "m")
+        for each in from_pretrained(store, version), type(model).from_pretrained(store.checkout(version)):
+            assert torch.equal(output(each), output(model))
+
+
+def test_a_tie_that_the_configuration_denies_is_exported_under_both_names(store, tmp_path):
+    model = toy("llama", tie_word_embeddings=False)
+    model.lm_head.weight = model.model.embed_tokens.weight
+    store.export_model(save_pretrained(model, store, "m"), tmp_path / "out")
+    for each in from_pretrained(store, "m"), type(model).from_pretrained(tmp_path / "out"):
+        assert torch.equal(output(each), output(model))
+
+
+def test_torchao_in_place_in_two_ways_must_be_described(store):
+    model = toy("llama")
+    method = ao.FqnToConfig({"lm_head": METHODS["int8"], "model.layers.0.mlp.up_proj": METHODS["float8"]})
+    ao.quantize_(model, method, None)
+    with pytest.raises(mstore.ArgumentError, match=r"Float8Tensor and Int8Tensor.*config\.quantization_config"):
+        save_pretrained(model, store, "m")
+    model.config.quantization_config = hf.TorchAoConfig(method)
+    assert torch.equal(output(from_pretrained(store, save_pretrained(model, store, "m"))), output(model))
+
+
+def test_no_file_keeps_a_preprocessors_old_settings(store):
+    def images(edge):
+        return hf.CLIPImageProcessor(size={"shortest_edge": edge})
+
+    save_pretrained(toy("clip"), store, "m", hf.CLIPProcessor(images(16), tokenizer()))
+    save_pretrained(from_pretrained(store, "m"), store, "m", images(24))
+    assert load_processor(store, "m").image_processor.size.shortest_edge == 24
+    save_pretrained(from_pretrained(store, "m"), store, "m", hf.CLIPProcessor(images(32), tokenizer()))
+    assert json.loads(store.open("m").files["preprocessor_config.json"])["size"] == {"shortest_edge": 32}
+
+
+def test_a_head_in_a_file_that_the_architecture_names(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(hf.LlamaConfig, "extra_files", ("head.safetensors",))
+    model = toy("llama")
+    tensors = model.state_dict()
+    head = {"lm_head.weight": tensors.pop("lm_head.weight")}
+    model.save_pretrained(tmp_path / "hub", state_dict=tensors)
+    save_file(head, tmp_path / "hub/head.safetensors")
+    loaded = from_pretrained(store, store.import_model(tmp_path / "hub", "m"))
+    assert torch.equal(output(loaded), output(model))
+    loaded.lm_head.weight.data += 1
+    store.export_model(save_pretrained(loaded, store, "m"), tmp_path / "out")
+    assert torch.equal(output(hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out")), output(loaded))
+
+
 @pytest.fixture
 def encoder(store, tmp_path):
     """Imported from a sharded folder that has another library's files, and stale copies of its weights."""
@@ -97,8 +193,9 @@ def encoder(store, tmp_path):
         (folder / name).write_text("{}")
     (folder / "vocab.txt").write_text("\n".join(sorted(vocabulary := tokenizer().get_vocab(), key=vocabulary.get)))
     save_file({"linear.weight": torch.rand(4, 16)}, folder / "2_Dense/model.safetensors")
+    save_file({"value.weight": torch.rand(1, 16)}, folder / "value_head.safetensors")
     store.import_model(folder, "hub")
-    return store.derive("hub", files={"tf_model.h5": b"old", "onnx/config.json": b"{}"})
+    return store.derive("hub", files={"tf_model.h5": b"old", "model.fp16.safetensors": b"", "onnx/config.json": b"{}"})
 
 
 def test_other_files_and_weights_are_kept(store, tmp_path, encoder):

@@ -7,10 +7,11 @@ import diffusers
 import torch
 from diffusers.models import modeling_utils
 
-from mstore._composed.stand_in import StandIn, main_dtype, redirected
+from mstore._composed.stand_in import StandIn, redirected
 from mstore._errors import ArgumentError, NotFoundError, UnsupportedError
 from mstore._native import Mode
 from mstore._store import Readable
+from mstore._transformers.weights import main_dtype
 from mstore._version import Ref
 
 _INDEX = "model_index.json"
@@ -27,7 +28,8 @@ def from_pretrained(
     one component, and `vae=...` replaces one. Each component keeps its stored dtype, since any other `dtype` costs a
     copy. Nothing that the model brings is ever run.
 
-    It needs a temporary folder for the settings, and while it runs, the library reads weights from the store.
+    The settings pass through a temporary folder, or through /dev/shm where none can be written. For the length of the
+    call, the library reads weights from the store.
     """
     stand_in = StandIn.of(store, ref, mode, verify, options)
     _check_variant(stand_in, options.pop("variant", None))

@@ -23,7 +23,8 @@ def load(
     first. `options` go to it, as `device`, `prompts` or `truncate_dim` would. Nothing that the model brings is ever
     run.
 
-    It needs a temporary folder for the settings, and while it runs, the library reads weights from the store.
+    The settings pass through a temporary folder, or through /dev/shm where none can be written. For the length of the
+    call, the library reads weights from the store.
     """
     if options.get("backend", "torch") != "torch":
         raise ArgumentError("only the backend 'torch' is mapped; for another, give the class store.checkout(ref)")

@@ -4,14 +4,11 @@ The library's own code builds the model. Only the call that would read a file of
 of the load and for this folder alone. Were that call ever missed, the library would find no weights, and say so.
 """
 
-import json
 import os
-import shutil
-import tempfile
 import threading
 import warnings
 import weakref
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,15 +21,15 @@ from mstore._errors import ArgumentError, FormatError, UnsupportedError
 from mstore._model import Model
 from mstore._native import Mode
 from mstore._store import Readable, require_readable
-from mstore._torch.attach import some
+from mstore._torch.attach import is_wrapper, some
+from mstore._transformers.scratch import ScratchFolder
+from mstore._transformers.stored import Folder, LoadWarning, take_location
+from mstore._transformers.weights import load_model
 from mstore._version import Ref
-from mstore.transformers import LoadWarning
 
 Tensors = dict[str, Any]
 
 _LEFT_OUT = (".py", ".pkl", ".pt", ".pth", ".bin", ".onnx", ".index.json")
-#: What tells transformers where to find files.
-_FINDING = ("subfolder", "variant", "use_safetensors", "cache_dir", "revision", "token", "disable_mmap")
 _redirecting = threading.RLock()
 os.register_at_fork(after_in_child=_redirecting._at_fork_reinit)  # type: ignore[attr-defined]
 
@@ -48,15 +45,6 @@ def redirected(owner: Any, name: str, replacement: Any) -> Iterator[None]:
         setattr(owner, name, original)
 
 
-def main_dtype(tensors: Tensors) -> Any:
-    """That of most of the weights, or None: any other would have them copied."""
-    sizes: Counter[Any] = Counter()
-    for tensor in tensors.values():
-        if tensor.is_floating_point() and tensor.element_size() > 1:
-            sizes[tensor.dtype] += tensor.numel()
-    return sizes.most_common(1)[0][0] if sizes else None
-
-
 def _by_folder(tree: Any, folder: str = "") -> Iterator[tuple[str, Tensors]]:
     if not isinstance(tree, Mapping):
         return
@@ -68,13 +56,9 @@ def _by_folder(tree: Any, folder: str = "") -> Iterator[tuple[str, Tensors]]:
             yield from _by_folder(value, f"{folder}/{name}" if folder else name)
 
 
-def _remove(root: str, maker: int) -> None:
-    if os.getpid() == maker:
-        shutil.rmtree(root, ignore_errors=True)
-
-
 class StandIn:
     def __init__(self, stored: Model) -> None:
+        self.stored = stored
         self.label = stored._name
         self.metadata = stored.metadata
         self.files = {name: stored.files[name] for name in stored.files if not name.endswith(_LEFT_OUT)}
@@ -90,30 +74,12 @@ class StandIn:
     def of(cls, store: Readable, ref: Ref, mode: Mode, verify: bool, options: dict[str, Any]) -> "StandIn":
         if options.pop("trust_remote_code", False) or options.get("custom_pipeline"):
             raise ArgumentError("mstore never runs a model's code; to run it, give the library store.checkout(ref)")
-        with require_readable(store).open(ref, framework="torch", mode=mode, verify=verify) as stored:
-            return cls(stored)
+        return cls(require_readable(store).open(ref, framework="torch", mode=mode, verify=verify))
 
     def settings(self, folder: str, name: str = "config.json") -> dict[str, Any]:
         """Empty if there is no such file."""
-        path = f"{folder}/{name}" if folder else name
-
-        def refuse_kernels(fields: dict[str, Any]) -> dict[str, Any]:
-            # transformers takes "owner/repository" here as a kernel to download and import.
-            for key, value in fields.items():
-                if key.endswith(("_implementation", "_implementation_internal")) and "/" in str(value):
-                    raise UnsupportedError(
-                        f"the {path} of {self.label!r} names code to fetch, {value!r}, which mstore never runs; "
-                        f"derive a version without {key!r}"
-                    )
-            return fields
-
-        try:
-            fields = json.loads(self.files.get(path, b"{}"), object_hook=refuse_kernels)
-        except (ValueError, RecursionError) as error:
-            raise FormatError(f"the {path} of {self.label!r} is not JSON: {error}") from error
-        if not isinstance(fields, dict):
-            raise FormatError(f"the {path} of {self.label!r} is not a JSON object")
-        return fields
+        files = Folder(self.stored, folder)
+        return files.fields(name) if name in files else {}
 
     @contextmanager
     def laid_out(self) -> Iterator[None]:
@@ -123,15 +89,15 @@ class StandIn:
                 raise UnsupportedError(f"{self.label!r} has an adapter; merge it, or load store.checkout(ref)")
             if name.endswith("config.json"):
                 self.settings(folder, name)
-        self.root = tempfile.mkdtemp(prefix="mstore-")
-        self._removal = weakref.finalize(self, _remove, self.root, os.getpid())
+        self._scratch = ScratchFolder()
+        self.root = str(self._scratch.path)
         try:
             for name, content in self.files.items():
                 self.path_for(name).write_bytes(content)
             with _redirecting, redirected(transformers.PreTrainedModel, "from_pretrained", self._transformers_loader()):
                 yield
         except BaseException:
-            self._removal()
+            self._scratch.remove()
             raise
 
     def path_for(self, *parts: str) -> Path:
@@ -145,10 +111,13 @@ class StandIn:
             return None
         return "/".join(Path(path).relative_to(self.root).parts)
 
-    def tensors_in(self, folder: str) -> Tensors:
+    def require_weights_in(self, folder: str) -> None:
         if folder not in self.weights:
             where = f"in {folder!r}" if folder else "at its top level"
             raise FormatError(f"{self.label!r} has no weights {where}; import the model's whole folder")
+
+    def tensors_in(self, folder: str) -> Tensors:
+        self.require_weights_in(folder)
         return dict(self.weights[folder])
 
     def _transformers_loader(self) -> Any:
@@ -158,12 +127,12 @@ class StandIn:
             path = Path(pretrained_model_name_or_path or "", options.get("subfolder") or "")
             if (folder := self.folder_at(path)) is None:
                 return original(cls, pretrained_model_name_or_path, *arguments, **options)
-            options = {key: value for key, value in options.items() if key not in _FINDING}
-            if options.get("config") is None:
-                options["config"] = cls.config_class.from_pretrained(path)
-            if cls.can_generate() and (path / "generation_config.json").exists():
-                options.setdefault("generation_config", transformers.GenerationConfig.from_pretrained(path))
-            return original(cls, None, *arguments, state_dict=self.tensors_in(folder), **options)
+            self.require_weights_in(folder)
+            # An import has taken one variant already.
+            options = {key: value for key, value in options.items() if key not in ("variant", "revision")}
+            take_location(options)
+            model, outcome, _ = load_model(Folder(self.stored, folder), cls, options)
+            return (model, outcome) if options.get("output_loading_info") else model
 
         return classmethod(from_pretrained)
 
@@ -173,7 +142,7 @@ class StandIn:
             name: parameter
             for prefix, module in modules.items()
             for name, parameter in module.named_parameters(prefix)
-            if parameter.is_cpu and parameter.numel() > 0
+            if parameter.is_cpu and parameter.numel() > 0 and not is_wrapper(parameter)
         }
         stored = [tensor for tensors in self.weights.values() for tensor in tensors.values()]
         if copies := _map_equal_ones(parameters, stored):
@@ -181,12 +150,13 @@ class StandIn:
             message = f"{size:,} bytes of {self.label!r} were converted or newly initialised, so they are not shared"
             warnings.warn(f"{message}: {some(copies)}", LoadWarning, stacklevel=3)
         self.files, self.weights = {}, {}
+        self.stored.close()
         # Some tokenizers read their vocabulary file again when they are saved.
         readers = [one for one in tokenizers if not getattr(one, "is_fast", False)]
         for reader in readers:
-            weakref.finalize(reader, id, self)
+            weakref.finalize(reader, id, self._scratch)
         if not readers:
-            self._removal()
+            self._scratch.remove()
 
 
 def _map_equal_ones(parameters: Mapping[str, Any], stored: list[Any]) -> list[str]:

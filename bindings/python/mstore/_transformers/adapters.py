@@ -2,12 +2,11 @@
 
 import copy
 import json
+import math
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,13 +15,16 @@ import transformers
 from mstore._errors import ArgumentError, NotFoundError, UnsupportedError
 from mstore._native import Mode
 from mstore._store import Readable, require_readable
-from mstore._torch.attach import MismatchError, some
+from mstore._torch.attach import MismatchError, is_wrapper, some
+from mstore._transformers.scratch import ScratchFolder
 from mstore._transformers.stored import ADAPTER_CONFIG, BASE, Folder
 from mstore._transformers.structure import unwrapped
 from mstore._version import Ref
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
+#: An attribute of a transformers model: the adapter whose load has written over some of its own weights.
+_OVERWRITTEN_BY = "_mstore_overwritten_by"
 
 
 @dataclass(frozen=True)
@@ -58,9 +60,9 @@ class Adapter:
         config.inference_mode = True
         config.base_model_name_or_path = config.base_model_name_or_path or base.name_or_path or None
         classes = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
-        with tempfile.TemporaryDirectory() as scratch:
-            config.save_pretrained(scratch, auto_mapping_dict=None if config.task_type else classes)
-            fields = json.loads(Path(scratch, ADAPTER_CONFIG).read_bytes())
+        with ScratchFolder() as scratch:
+            config.save_pretrained(str(scratch), auto_mapping_dict=None if config.task_type else classes)
+            fields = json.loads((scratch / ADAPTER_CONFIG).read_bytes())
         # PEFT writes sets in an order that differs between runs, and so would the model's id.
         fields |= {key: sorted(value) for key, value in vars(config).items() if isinstance(value, set)}
         return json.dumps(fields, indent=2, sort_keys=True).encode()
@@ -96,7 +98,17 @@ def split(model: Any) -> tuple[Any, Adapter | None]:
         raise ArgumentError(f"a version holds one adapter, and [{some(sorted(active))}] are active; call set_adapter")
     if not active <= set(getattr(host, "peft_config", ())):
         raise ArgumentError("only a part of the model has an adapter; merge it, or give the whole model to PEFT")
-    return model, Adapter(host, active.pop())
+    adapter = Adapter(host, active.pop())
+    if adapter.config.peft_type == "LORA" and any(_is_rescaled(layer, adapter.name) for layer in layers):
+        raise ArgumentError("the adapter has been rescaled, which PEFT does not save; undo that, or save it merged")
+    return model, adapter
+
+
+def _is_rescaled(layer: Any, name: str) -> bool:
+    if name not in getattr(layer, "scaling", ()):
+        return False
+    built = (layer.lora_alpha[name] / divisor for divisor in (layer.r[name], math.sqrt(layer.r[name])))
+    return not any(math.isclose(layer.scaling[name], scale) for scale in built)
 
 
 def load_adapter(
@@ -124,36 +136,47 @@ def load_adapter(
     with require_readable(store).open(ref, framework="torch", mode=mode, verify=verify) as stored:
         folder = Folder(stored)
         config, tensors = read_adapter(folder)
-    if present and any(map(changes_base, (config, *present.values()))):
-        raise ArgumentError(
-            f"{folder.label!r} cannot share a base with {some(present)}, since one of them changes the base's weights, "
-            "as PiSSA does; load the base again for it"
-        )
+    configs = [config, *present.values()] if present else []
+    if any(changes_base(each) or getattr(each, "bias", "none") != "none" for each in configs):
+        raise _cannot_share(folder.label, some(present))
+    if (other := vars(_base_in(model)).get(_OVERWRITTEN_BY)) not in (None, folder.label):
+        raise _cannot_share(folder.label, repr(other))
     if isinstance(model, peft.PeftModel) or config.is_prompt_learning:
         return wrap(model, config, tensors, folder.label, adapter_name, is_trainable)
 
     config.inference_mode = not is_trainable
     active = model.active_adapters() if model._hf_peft_config_loaded and present else None
-    with _undone_on_failure(model, adapter_name):
+    with _undone_on_failure(model, adapter_name) as before:
         try:
             peft.inject_adapter_in_model(config, model, adapter_name)
         finally:
             if active:
                 model.set_adapter(active)
         peft.tuners.tuners_utils.cast_adapter_dtype(model, adapter_name, _runs_in_float32(tensors, is_trainable))
-        _fill(model, tensors, folder.label, adapter_name)
+        _fill(model, tensors, folder.label, adapter_name, before)
     model._hf_peft_config_loaded = True
     return model if is_trainable else model.eval()
 
 
+def _base_in(model: Any) -> Any:
+    return model if isinstance(model, transformers.PreTrainedModel) else model.get_base_model()
+
+
+def _cannot_share(label: str, others: str) -> ArgumentError:
+    return ArgumentError(
+        f"{label!r} cannot share a base with {others}, since one of them changes the base's weights, as PiSSA or "
+        "trained biases and embeddings do; load the base again for it"
+    )
+
+
 @contextmanager
-def _undone_on_failure(model: Any, name: str) -> Iterator[None]:
-    """A server goes on with the model that it had."""
+def _undone_on_failure(model: Any, name: str) -> Iterator[set[int]]:
+    """A server goes on with the model that it had. Gives the ids of its parameters."""
     children = [(module, dict(module._modules)) for module in model.modules()]
     trained = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
     had_adapters = bool(getattr(model, "peft_config", None))
     try:
-        yield
+        yield {id(parameter) for parameter, _ in trained}
     except BaseException:
         for module, before in children:
             module._modules.clear()
@@ -200,13 +223,13 @@ def wrap(model: Any, config: Any, tensors: dict[str, Any], label: str, name: str
 
     config.inference_mode = not is_trainable
     upcast = _runs_in_float32(tensors, is_trainable)
-    with _undone_on_failure(model, name):
+    with _undone_on_failure(model, name) as before:
         if isinstance(model, peft.PeftModel):
             model.add_adapter(name, config, autocast_adapter_dtype=upcast)
         else:
             kind = peft.MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(config.task_type, peft.PeftModel)
             model = kind(model, config, name, autocast_adapter_dtype=upcast)
-        _fill(model, tensors, label, name)
+        _fill(model, tensors, label, name, before)
     return model if is_trainable else model.eval()
 
 
@@ -215,14 +238,34 @@ def _runs_in_float32(tensors: dict[str, Any], is_trainable: bool) -> bool:
     return is_trainable or any(tensor.dtype == torch.float32 for tensor in tensors.values())
 
 
-def _fill(model: Any, tensors: dict[str, Any], label: str, name: str) -> None:
+@contextmanager
+def _sparing_base(model: Any, label: str, name: str, before: set[int]) -> Iterator[None]:
+    """PEFT saves some weights of the base too. Written back, equal ones would cease to be shared."""
+
+    def sift(_: Any, given: dict[str, Any], *__: Any) -> None:
+        for key, held in model.named_parameters(remove_duplicate=False):
+            if key not in given or id(held) not in before or given[key].shape != held.shape or is_wrapper(held):
+                continue
+            if held.is_meta or torch.equal(given[key].to(held), held):
+                del given[key]
+            elif others := [other for other in model.peft_config if other != name]:
+                raise _cannot_share(label, some(others))
+            else:
+                vars(_base_in(model))[_OVERWRITTEN_BY] = label
+
+    with model.register_load_state_dict_pre_hook(sift):
+        yield
+
+
+def _fill(model: Any, tensors: dict[str, Any], label: str, name: str, before: set[int]) -> None:
     import peft
 
     config = model.peft_config[name]
     if not isinstance(model, peft.PeftModel):
         tensors = {key.removeprefix(_PREFIX): tensor for key, tensor in tensors.items()}
     try:
-        outcome = peft.set_peft_model_state_dict(model, tensors, adapter_name=name)
+        with _sparing_base(model, label, name, before):
+            outcome = peft.set_peft_model_state_dict(model, tensors, adapter_name=name)
     except (RuntimeError, KeyError) as error:
         problem = " ".join(str(error).split())[:300]
     else:

@@ -40,18 +40,7 @@ def _check(folder: Folder, cls: Any) -> None:
         if inner:
             advice = f"pass subfolder, as one of {inner}"
         raise NotFoundError(f"{label!r} has no {folder.prefix}{CONFIG}; {advice}")
-
-    def refuse_kernels(fields: dict[str, Any]) -> dict[str, Any]:
-        # transformers takes "owner/repository" here as a kernel to download and import.
-        for key, value in fields.items():
-            if key.endswith(("_implementation", "_implementation_internal")) and "/" in str(value):
-                raise UnsupportedError(
-                    f"the {CONFIG} of {label!r} names code to fetch, {value!r}, which mstore never runs; "
-                    f"derive a version without {key!r}"
-                )
-        return fields
-
-    fields = folder.fields(CONFIG, refuse_kernels)
+    fields = folder.fields(CONFIG)
     kind = str(fields.get("model_type"))
     if getattr(cls, "config_class", None) is not None or kind in transformers.CONFIG_MAPPING:
         return
@@ -96,8 +85,15 @@ def _named_class(config: Any, label: str) -> Any:
     return found
 
 
-def generation_config(folder: Folder) -> Any:
+def generation_config(folder: Folder, options: dict[str, Any]) -> Any:
+    """Options such as `eos_token_id` change it too, as they do when transformers reads it."""
     if GENERATION_CONFIG in folder:
-        return transformers.GenerationConfig.from_dict(folder.fields(GENERATION_CONFIG))
-    # Older models keep these settings among the others.
-    return transformers.GenerationConfig.from_model_config(folder.fields(CONFIG)) if CONFIG in folder else None
+        settings = transformers.GenerationConfig.from_dict(folder.fields(GENERATION_CONFIG))
+    elif CONFIG in folder:
+        # Older models keep these settings among the others.
+        settings = transformers.GenerationConfig.from_model_config(folder.fields(CONFIG))
+    else:
+        return None
+    if changes := {key: value for key, value in options.items() if key in vars(settings)}:
+        settings.update(**changes)
+    return settings

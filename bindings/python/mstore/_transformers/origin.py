@@ -12,8 +12,16 @@ from mstore._errors import Error, warn_of_loss
 from mstore._model import Model
 from mstore._place import Place
 from mstore._remote import Remote
-from mstore._transformers.processors import is_tokenizer_file, tokenizer_in
-from mstore._transformers.stored import ADAPTER_CONFIG, BASE, CONFIG, GENERATION_CONFIG, RECIPE, Folder
+from mstore._transformers.processors import brought_up_to_date, is_tokenizer_file, tokenizer_in
+from mstore._transformers.stored import (
+    ADAPTER_CONFIG,
+    BASE,
+    CONFIG,
+    GENERATION_CONFIG,
+    RECIPE,
+    Folder,
+    extra_weight_files,
+)
 from mstore._version import ref_text
 
 _ATTRIBUTE = "_mstore_origin"
@@ -21,7 +29,8 @@ _WRITTEN_ANEW = (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG, RECIPE)
 #: These hold the old weights in another form, or say where they are.
 _OLD_WEIGHTS = re.compile(
     r"(onnx|openvino|coreml|original)/.*|.*\.(onnx|onnx_data|onnx\.data|gguf|tflite|index\.json)"
-    r"|[^/]*\.(safetensors|h5|msgpack|ot)|(pytorch_model|adapter_model|openvino_model)[^/]*\.(bin|xml)"
+    r"|(model|consolidated|adapter_model)([.-][^/]*)?\.safetensors|[^/]*\.(h5|msgpack|ot)"
+    r"|(pytorch_model|adapter_model|openvino_model)[^/]*\.(bin|xml)"
 )
 
 
@@ -102,16 +111,18 @@ def inherit(model: Any, store: Place, named: Folder | None, fresh: Mapping[str, 
                 left.append(f"{inner}/")
             else:
                 kept.weights[path] = folder.below(inner).tensors(), metadata
+    anew = (*_WRITTEN_ANEW, *extra_weight_files(model.config))
     names = [
         name
         for name in folder
-        if name not in _WRITTEN_ANEW and not name.startswith(tuple(left)) and not _OLD_WEIGHTS.fullmatch(name)
+        if name not in anew and not name.startswith(tuple(left)) and not _OLD_WEIGHTS.fullmatch(name)
     ]
     # Beside another tokenizer's files, these would be taken for parts of it.
     stale = {name for name in names if is_tokenizer_file(name) and name not in fresh}
     if stale and "tokenizer_config.json" in fresh and not _same_tokenizer(folder, fresh):
         names = [name for name in names if name not in stale]
     kept.files = {name: folder[name] for name in names}
+    kept.files |= brought_up_to_date(kept.files, fresh)
     return kept
 
 

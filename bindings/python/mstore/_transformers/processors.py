@@ -1,10 +1,8 @@
 """Loading tokenizers and other preprocessors."""
 
 import importlib.util
-import os
+import json
 import re
-import shutil
-import tempfile
 import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -15,6 +13,7 @@ import transformers
 from mstore._errors import ArgumentError, NotFoundError
 from mstore._store import Readable, require_readable
 from mstore._transformers.memory_files import MemoryFile, MemoryFolder
+from mstore._transformers.scratch import ScratchFolder
 from mstore._transformers.stored import BASE, CONFIG, LOCAL, Folder, take_location
 from mstore._version import Ref
 
@@ -25,6 +24,12 @@ _TOKENIZER_FILE = re.compile(
     rf"|{_TEMPLATES}.*"
 )
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+#: The parts that a processor's file may hold, each with the file that holds it alone.
+_PARTS = {
+    "image_processor": "preprocessor_config.json",
+    "feature_extractor": "preprocessor_config.json",
+    "video_processor": "video_preprocessor_config.json",
+}
 
 
 def load_tokenizer(store: Readable, ref: Ref, **options: Any) -> Any:
@@ -60,6 +65,27 @@ def has_tokenizer(files: Mapping[str, bytes]) -> bool:
     """Given only config.json, transformers makes a tokenizer with no vocabulary."""
     top = (name for name in files if "/" not in name)
     return any(name.startswith(("tokenizer", "vocab", "tekken")) or name.endswith(".model") for name in top)
+
+
+def brought_up_to_date(kept: Mapping[str, bytes], fresh: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Those of `kept` that have older settings of a part than `fresh`. Readers differ in which file they prefer."""
+
+    def fields(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
+        try:
+            found = json.loads(files.get(name, b"{}"))
+        except (ValueError, RecursionError):
+            return {}
+        return found if isinstance(found, dict) else {}
+
+    whole = _PROCESSOR_FILES[0]
+    old = {name: fields(kept, name) for name in _PROCESSOR_FILES if name in kept and name not in fresh}
+    new = dict(old)
+    for part, name in _PARTS.items():
+        if name in new and part in fields(fresh, whole):
+            new[name] = new[name] | fields(fresh, whole)[part]
+        elif part in new.get(whole, ()) and f"{part}_type" in fields(fresh, name):
+            new[whole] = new[whole] | {part: fields(fresh, name)}
+    return {name: json.dumps(new[name], indent=2, sort_keys=True).encode() for name in new if new[name] != old[name]}
 
 
 def tokenizer_in(files: Mapping[str, bytes], label: str, cls: Any, options: dict[str, Any]) -> Any:
@@ -132,12 +158,8 @@ def _needs_real_names(files: Mapping[str, bytes]) -> bool:
 
 
 def _from_disk(files: Mapping[str, bytes], cls: Any, options: dict[str, Any]) -> Any:
-    folder, owner = tempfile.mkdtemp(prefix="mstore-tokenizer-"), os.getpid()
-
-    def remove() -> None:
-        if os.getpid() == owner:
-            shutil.rmtree(folder, ignore_errors=True)
-
+    scratch = ScratchFolder()
+    folder = str(scratch.path)
     try:
         for name in files:
             if "/" not in name.removeprefix(_TEMPLATES):
@@ -145,8 +167,8 @@ def _from_disk(files: Mapping[str, bytes], cls: Any, options: dict[str, Any]) ->
                 Path(folder, name).write_bytes(files[name])
         loaded = cls.from_pretrained(folder, **options | LOCAL)
     except BaseException:
-        remove()
+        scratch.remove()
         raise
     # It may read its vocabulary again when it is saved.
-    weakref.finalize(getattr(loaded, "tokenizer", loaded), remove)
+    weakref.finalize(getattr(loaded, "tokenizer", loaded), scratch.remove)
     return loaded

@@ -76,13 +76,16 @@ def _ties(model: Any, tensors: Mapping[str, Any]) -> dict[str, str]:
         if isinstance(tensor, torch.Tensor):
             groups[view_of(tensor)].append(name)
     tied: dict[str, str] = {}
+    own = model.state_dict(keep_vars=True)
     for names in groups.values():
         if len(names) > 1:
             kept = dict.fromkeys(names, torch.empty(1, device="cpu"))
             # It refuses a tie that the class does not declare. An export has that under both names.
             with suppress(RuntimeError):
                 remove_tied_weights_from_state_dict(kept, model)
-            tied |= {name: next(iter(kept)) for name in names if name not in kept}
+            stays = next(iter(kept))
+            # It also drops one that the configuration has turned off, and would load that name as random.
+            tied |= {name: stays for name in names if name not in kept and own.get(name) is own.get(stays)}
     return tied
 
 

@@ -1,10 +1,8 @@
 """Saving a model, or an adapter with its base."""
 
 import copy
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -16,6 +14,8 @@ from mstore._torch.attach import is_wrapper, some, transient_buffers
 from mstore._transformers import recipe
 from mstore._transformers.adapters import ADAPTER_WEIGHTS, Adapter, changes_base, split
 from mstore._transformers.origin import Inheritance, inherit, origin_of, was_loaded
+from mstore._transformers.quantized import describe_in_place, is_of_torchao
+from mstore._transformers.scratch import ScratchFolder
 from mstore._transformers.stored import (
     ADAPTER_CONFIG,
     BASE,
@@ -113,20 +113,18 @@ def describe(
 
 
 def _written_by(*savers: Any) -> dict[str, bytes]:
-    with tempfile.TemporaryDirectory() as scratch:
+    with ScratchFolder() as scratch:
         for saver in savers:
             if not hasattr(saver, "save_pretrained"):
                 raise ArgumentError(f"'tokenizer' must be a tokenizer or a processor, not a {type(saver).__name__}")
-            saver.save_pretrained(scratch)
-        paths = (path for path in Path(scratch).rglob("*") if path.is_file())
+            saver.save_pretrained(str(scratch))
+        paths = (path for path in scratch.rglob("*") if path.is_file())
         return {path.relative_to(scratch).as_posix(): path.read_bytes() for path in paths}
 
 
-def _settings(model: Any, *, quantized: bool = True) -> dict[str, bytes]:
-    config = copy.deepcopy(model.config)
+def _settings(model: Any, config: Any) -> dict[str, bytes]:
+    config = copy.deepcopy(config)
     config.dtype, config.architectures = model.dtype, [type(model).__name__]
-    if not quantized:
-        vars(config).pop("quantization_config", None)
     return _written_by(config, *([model.generation_config] if model.can_generate() else []))
 
 
@@ -134,19 +132,23 @@ def _whole_model(model: Any) -> _Contents:
     """Without any adapter that is in it."""
     tensors, marks = plain_state(model, model.state_dict()), {"format": "pt"}
     quantizer = getattr(model, "hf_quantizer", None)
+    config = copy.deepcopy(model.config)
+    in_place = quantizer is None and any(map(is_of_torchao, tensors.values()))
     if quantizer is None:
-        check_plain_tensors(tensors)
+        check_plain_tensors({name: tensor for name, tensor in tensors.items() if not is_of_torchao(tensor)})
+    if in_place:
+        describe_in_place(model, tensors, config)
     # Most quantisers replace modules as the model is loaded.
-    skeleton = skeleton_of(model) if quantizer is None or is_torchao(quantizer) else None
+    skeleton = skeleton_of(model, config) if quantizer is None or is_torchao(quantizer) else None
     if skeleton is not None:
         check_structure(model, skeleton, tensors)
         skeleton._weight_conversions = recipe.conversions_of(model)
-    if quantizer is not None:
-        tensors, described = _quantized(model, quantizer, tensors)
+    if in_place or quantizer is not None:
+        tensors, described = _flattened(tensors) if in_place else _quantized(model, quantizer, tensors)
         marks |= described
     buffers = {name: buffer.detach() for name, buffer in plain_state(model, transient_buffers(model)).items()}
     steps = recipe.recipe_for(model if skeleton is None else skeleton, tensors, list(buffers))
-    files = _settings(model) | recipe.encode(steps)
+    files = _settings(model, config) | recipe.encode(steps)
     return _Contents(tensors | buffers, marks | {BUFFERS_KEY: digest(files[CONFIG])}, files, bool(steps["built"]))
 
 
@@ -158,18 +160,22 @@ def _quantized(model: Any, quantizer: Any, tensors: dict[str, Any]) -> tuple[dic
             "save the model before it is quantised, and pass quantization_config to from_pretrained"
         )
     if is_torchao(quantizer):
-        from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
-
-        try:
-            flat, described = flatten_tensor_state_dict(tensors)
-        except ValueError as error:
-            raise ArgumentError(
-                f"torchao cannot save this model ({error}); "
-                "save it before it is quantised, and pass quantization_config to from_pretrained"
-            ) from error
-        return flat, described
+        return _flattened(tensors)
     own, described = quantizer.get_state_dict_and_metadata(model)
     return tensors if own is None else plain_state(model, own), described
+
+
+def _flattened(tensors: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
+
+    try:
+        flat, described = flatten_tensor_state_dict(tensors)
+    except (ValueError, TypeError) as error:
+        raise ArgumentError(
+            f"torchao cannot save this model ({error}); "
+            "save it before it is quantised, and pass quantization_config to from_pretrained"
+        ) from error
+    return flat, described
 
 
 def _adapter(model: Any, adapter: Adapter, source: Folder | None) -> _Contents:
@@ -177,7 +183,13 @@ def _adapter(model: Any, adapter: Adapter, source: Folder | None) -> _Contents:
     if source is not None and CONFIG in source:
         before = source.fields(CONFIG).get("vocab_size")
         resized = before is not None and before != getattr(model.config, "vocab_size", before)
-    return _Contents(adapter.tensors(resized), {"format": "pt"}, {ADAPTER_CONFIG: adapter.config_file(model)})
+    tensors = adapter.tensors(resized)
+    if quantized := [name for name, tensor in tensors.items() if is_of_torchao(tensor)]:
+        raise ArgumentError(
+            f"PEFT cannot load an adapter that is itself quantised, as {some(quantized, 1)} is; "
+            "quantise the base before the adapter is added, or merge the adapter first"
+        )
+    return _Contents(tensors, {"format": "pt"}, {ADAPTER_CONFIG: adapter.config_file(model)})
 
 
 def _base(model: Any, adapter: Adapter, source: Folder | None, is_named: bool) -> _Contents:
@@ -193,7 +205,6 @@ def _base(model: Any, adapter: Adapter, source: Folder | None, is_named: bool) -
         if not own.rebuilt or BUFFERS_KEY in source.metadata or hasattr(model, "hf_quantizer"):
             return own
 
-    settings = _settings(model, quantized="quantization_config" in source.fields(CONFIG))
     config = copy.deepcopy(model.config)
     if "quantization_config" not in source.fields(CONFIG):
         vars(config).pop("quantization_config", None)
@@ -210,7 +221,7 @@ def _base(model: Any, adapter: Adapter, source: Folder | None, is_named: bool) -
             "leave out base, to keep the model's own weights"
         )
     marks = {key: value for key, value in source.metadata.items() if key != FOLDERS_KEY}
-    files = settings | ({RECIPE: source[RECIPE]} if RECIPE in source else {})
+    files = _settings(model, config) | ({RECIPE: source[RECIPE]} if RECIPE in source else {})
     return _Contents(source.tensors() | {name: ours[name] for name in sorted(added) if name in ours}, marks, files)
 
 

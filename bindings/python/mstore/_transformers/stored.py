@@ -3,13 +3,13 @@
 import glob
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
 import torch
 
-from mstore._errors import ArgumentError, FormatError
+from mstore._errors import ArgumentError, FormatError, UnsupportedError
 from mstore._model import Model
 
 CONFIG = "config.json"
@@ -36,6 +36,11 @@ def digest(data: bytes) -> str:
 
 def is_torchao(quantizer: Any) -> bool:
     return quantizer is not None and quantizer.quantization_config.quant_method == "torchao"
+
+
+def extra_weight_files(config: Any) -> tuple[str, ...]:
+    """Some architectures publish a head in a file of its own, which an import attaches."""
+    return tuple(getattr(type(config), "extra_files", ()))
 
 
 def take_location(options: dict[str, Any]) -> str:
@@ -76,13 +81,26 @@ class Folder(Mapping[str, bytes]):
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
-    def fields(self, name: str, hook: Callable[[dict[str, Any]], Any] | None = None) -> dict[str, Any]:
+    def fields(self, name: str) -> dict[str, Any]:
+        """Of a JSON file."""
+        what = f"the {self.prefix}{name} of {self.label!r}"
+
+        def refuse_kernels(fields: dict[str, Any]) -> dict[str, Any]:
+            # transformers takes "owner/repository" here as a kernel to download and import.
+            for key, value in fields.items():
+                if key.endswith(("_implementation", "_implementation_internal")) and "/" in str(value):
+                    raise UnsupportedError(
+                        f"{what} names code to fetch, {value!r}, which mstore never runs; "
+                        f"derive a version without {key!r}"
+                    )
+            return fields
+
         try:
-            fields = json.loads(self[name], object_hook=hook)
+            fields = json.loads(self[name], object_hook=None if name == RECIPE else refuse_kernels)
         except (ValueError, RecursionError) as error:
-            raise FormatError(f"the {name} of {self.label!r} is not JSON: {error}") from error
+            raise FormatError(f"{what} is not JSON: {error}") from error
         if not isinstance(fields, dict):
-            raise FormatError(f"the {name} of {self.label!r} is not a JSON object")
+            raise FormatError(f"{what} is not a JSON object")
         return fields
 
     @cached_property

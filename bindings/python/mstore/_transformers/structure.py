@@ -1,6 +1,7 @@
 """Whether a model is still what its class and configuration build, which is all that a load can make."""
 
 import copy
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,11 @@ _CHECKPOINTED = "_checkpoint_wrapped_module"
 #: The attribute under which each wrapper holds its module: torch.compile, activation checkpointing, and PEFT's.
 _WRAPPED = ("_orig_mod", _CHECKPOINTED, "base_layer", "original_module", "token_adapter")
 _CONTAINERS = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)
+#: The plain attributes that outputs depend on. Others are for training, or are changed by running.
+_SETTING = re.compile(
+    r"(.*_)?(eps|epsilon|scale|scaling|scaling_factor|multiplier|softcapping|sliding_window|top_k)"
+    r"|stride|padding|padding_mode|dilation|groups|num_groups|kernel_size|is_causal"
+)
 
 
 def unwrapped(module: Any) -> Any:
@@ -69,11 +75,11 @@ def _plain_name(module: Any, name: str) -> str | None:
     return ".".join(kept)
 
 
-def skeleton_of(model: Any) -> Any:
+def skeleton_of(model: Any, config: Any) -> Any:
     """None for a class that needs more than a configuration."""
     try:
         with torch.device("meta"), torch.random.fork_rng(devices=()):
-            return type(model)(copy.deepcopy(model.config))
+            return type(model)(copy.deepcopy(config))
     except (TypeError, NotImplementedError, RuntimeError):
         return None
 
@@ -94,6 +100,9 @@ def check_structure(model: Any, skeleton: Any, tensors: Mapping[str, Any]) -> No
     for path in sorted(changed):
         if _computes_otherwise(modules[path], built[path]):
             problems.append(f"{path!r} is a {_kind(modules[path])}, not a {_kind(built[path])}")
+    for path, module in modules.items():
+        if path in built and path not in changed:
+            problems += _other_settings(path, module, built[path])
     if problems:
         raise ArgumentError(
             f"this {type(model).__name__} would not load back, since it is not as its configuration builds it: "
@@ -137,13 +146,33 @@ def _takes_part(name: str, built: Mapping[str, Any], changed: set[str]) -> bool:
     return path in changed or isinstance(built[path], _CONTAINERS) or attribute in built[path]._parameters
 
 
+def _other_settings(path: str, module: Any, built: Any) -> list[str]:
+    """They differ if either the module or the configuration has been edited since the model was built."""
+    own, plain = vars(module), int | float | str | tuple | None
+    return [
+        f"{f'{path}.{name}'.lstrip('.')!r} is {own[name]!r}, not {value!r}"
+        for name, value in vars(built).items()
+        if name in own and isinstance(value, plain) and isinstance(own[name], plain) and _SETTING.fullmatch(name)
+        if own[name] != value
+    ]
+
+
 def _computes_otherwise(module: Any, built: Any) -> bool:
-    """Tells for modules with no tensors, such as activations. Others may well be faster forms of the same."""
-    stateless = not any(True for each in (module, built) for _ in (*each.parameters(), *each.buffers()))
-    if not stateless or any("Drop" in _kind(each) for each in (module, built)):
+    """Tries one layer, since another class may well be a faster form of the same. False if it cannot tell."""
+    weights = dict(module.named_parameters())
+    # Running one that has buffers might change them.
+    has_buffers = any(True for each in (module, built) for _ in each.buffers())
+    is_random = any("Drop" in _kind(each) for each in (*module.modules(), *built.modules()))
+    if has_buffers or is_random or not set(weights) == set(dict(built.named_parameters())) <= {"weight", "bias"}:
         return False
-    sample = torch.linspace(-4, 4, 16, device="cpu")
+    like = weights.get("weight", torch.empty(16, device="cpu"))
+    if is_wrapper(like) or not like.is_floating_point() or like.dim() not in (1, 2):
+        return False
+    sample = torch.linspace(-3, 5, like.shape[-1], device=like.device).to(like.dtype).view(1, 1, -1)
     try:
-        return not torch.allclose(module.forward(sample.clone()), built.forward(sample.clone()), atol=1e-2)
+        with torch.no_grad():
+            ours = module.forward(sample.clone()).float()
+            theirs = torch.func.functional_call(built, weights, sample).float()
+            return bool((ours - theirs).norm() > max(2e-3, 4 * torch.finfo(like.dtype).eps) * theirs.norm())
     except Exception:  # It takes other inputs.
         return False

@@ -7,27 +7,34 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
+import safetensors.torch
 import torch
 
 from mstore._errors import FormatError
 from mstore._torch.attach import MismatchError, attach, is_wrapper, some, transient_buffers, view_of
 from mstore._transformers.config import generation_config, model_class, read_config
 from mstore._transformers.recipe import recall_conversions
-from mstore._transformers.stored import BUFFERS_KEY, CONFIG, Folder, LoadWarning, digest, is_torchao
+from mstore._transformers.stored import BUFFERS_KEY, CONFIG, Folder, LoadWarning, digest, extra_weight_files, is_torchao
 
 #: Changes to the configuration that no buffer depends on.
-_LEAVE_BUFFERS = ("attn_implementation", "experts_implementation", "num_labels", "id2label", "label2id")
+_LEAVE_BUFFERS = (
+    *("attn_implementation", "experts_implementation", "num_labels", "id2label", "label2id"),
+    *("use_cache", "output_attentions", "output_hidden_states", "eos_token_id"),
+)
 
 
 def load_model(folder: Folder, cls: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any], list[str]]:
     """The model, transformers' account of the load, and what to warn of."""
     options = dict(options)
     dtype = options.pop("dtype", None) or options.pop("torch_dtype", None)
+    as_saved = CONFIG in folder and folder.metadata.get(BUFFERS_KEY) == digest(folder[CONFIG])
+    if dtype == "auto" and as_saved:
+        dtype = None
     config, rest = read_config(folder, cls, options)
     cls, config = model_class(cls, config, folder.label)
     if cls.can_generate() and rest.get("generation_config") is None:
-        rest["generation_config"] = generation_config(folder)
-    weights = _Weights(folder, rest.get("key_mapping"))
+        rest["generation_config"] = generation_config(folder, options)
+    weights = _Weights(folder, config, rest.get("key_mapping"))
     if not weights:
         raise FormatError(f"{folder.label!r} has no weights at its top level; pass the subfolder that holds them")
 
@@ -35,7 +42,7 @@ def load_model(folder: Folder, cls: Any, options: dict[str, Any]) -> tuple[Any, 
         None,
         config=config,
         state_dict=weights,
-        dtype=dtype or _main_dtype(weights, config),
+        dtype=dtype or (not getattr(config, "quantization_config", None) and main_dtype(weights)) or "auto",
         **rest | {"output_loading_info": True},
     )
     model.name_or_path = model.config.name_or_path = folder.label
@@ -46,7 +53,7 @@ def load_model(folder: Folder, cls: Any, options: dict[str, Any]) -> tuple[Any, 
     if weights.as_run and (quantizer is None or is_torchao(quantizer)):
         recall_conversions(model, folder)
     changed = {key for key, value in options.items() if value is not None} - {*rest, *_LEAVE_BUFFERS}
-    if dtype is None and not changed and weights.as_run and folder.metadata[BUFFERS_KEY] == digest(folder[CONFIG]):
+    if dtype is None and not changed and as_saved:
         _restore_buffers(model, weights.buffers)
     missing = {*outcome["missing_keys"], *(entry[0] for entry in outcome["mismatched_keys"])}
     return model, outcome, _complaints(copied, missing, folder.label)
@@ -61,8 +68,10 @@ def warn(complaints: list[str]) -> None:
 class _Weights(dict[str, Any]):
     """The state dict that transformers is given. It is fitted to the model once that has been built."""
 
-    def __init__(self, folder: Folder, key_mapping: Any) -> None:
+    def __init__(self, folder: Folder, config: Any, key_mapping: Any) -> None:
         self.tensors = folder.tensors()
+        for name in extra_weight_files(config):
+            self.tensors |= safetensors.torch.load(folder[name]) if name in folder else {}
         super().__init__(self.tensors)
         self.metadata = folder.metadata
         #: Whether it was saved from a model in memory, and not imported from a checkpoint.
@@ -118,13 +127,13 @@ def _watched(cls: Any) -> Any:
     return type(cls)(cls.__name__, (cls,), members)
 
 
-def _main_dtype(tensors: Mapping[str, Any], config: Any) -> Any:
-    """That of most of the weights: any other would make transformers copy them."""
+def main_dtype(tensors: Mapping[str, Any]) -> Any:
+    """That of most of the weights, or None: any other would have them copied."""
     sizes: Counter[Any] = Counter()
     for tensor in tensors.values():
         if tensor.is_floating_point() and tensor.element_size() > 1:
             sizes[tensor.dtype] += tensor.numel()
-    return sizes.most_common(1)[0][0] if sizes and not getattr(config, "quantization_config", None) else "auto"
+    return sizes.most_common(1)[0][0] if sizes else None
 
 
 def _stored_name(name: str, tensors: Mapping[str, Any], model: Any) -> str | None:
