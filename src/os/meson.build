@@ -8,6 +8,7 @@ sources = files(
   'folder_tree.cpp',
   'gathered_reads.cpp',
   'mapping.cpp',
+  'occupied.cpp',
   'populate.cpp',
   'scattered_writer.cpp',
   'small_file.cpp',

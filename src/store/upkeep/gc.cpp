@@ -6,6 +6,7 @@
 
 #include "arena/budget.hpp"
 #include "base/report.hpp"
+#include "os/occupied.hpp"
 #include "store/checkouts.hpp"
 #include "store/chunk_hashes.hpp"
 #include "store/index.hpp"
@@ -16,7 +17,9 @@
 namespace mstore {
 namespace {
 
-std::uint64_t size_of(const std::string& path) {
+std::uint64_t size_of(const StoreDirectory& store, const std::string& path) {
+  // An unfinished pull or download has holes.
+  if (path.starts_with(store.tmp())) return os::occupied_bytes(path);
   return os::status(path).value_or(os::Status()).size;
 }
 
@@ -80,7 +83,7 @@ GcReport estimate(const StoreDirectory& store, std::uint64_t small_size, bool re
   const bool tmp_is_litter = !os::list_directory(store.tmp()).empty() && !is_being_changed(store);
   const std::set<Digest> repacked = repack ? segments_to_repack(census, small_size) : std::set<Digest>();
   for (const std::string& path : find_litter(store, census, tmp_is_litter))
-    report.freed_bytes += size_of(path);
+    report.freed_bytes += size_of(store, path);
   for (const auto& [id, tally] : census.segments) {
     if (tally.present && tally.live_bytes == 0) {
       report.freed_bytes += tally.file_size;
@@ -137,7 +140,7 @@ class Collector {
  private:
   void remove(const std::string& path) {
     lock_.require_intact();
-    const std::uint64_t size = size_of(path);
+    const std::uint64_t size = size_of(store_, path);
     store_.file_system().remove(path);
     report_.freed_bytes += size;
   }

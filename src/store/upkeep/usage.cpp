@@ -4,6 +4,7 @@
 #include <set>
 #include <unordered_set>
 
+#include "os/occupied.hpp"
 #include "store/checkouts.hpp"
 #include "store/snapshot.hpp"
 #include "store/upkeep/census.hpp"
@@ -50,10 +51,11 @@ UsageReport measure_usage(const StoreDirectory& store) {
 
   for (const auto& segment : census.segments) report.stored_bytes += segment.second.chunk_bytes;
   report.dead_bytes = census.dead_bytes();
-  for (const std::string& directory :
-       {store.root(), store.arena(), store.manifests(), store.refs(), store.tmp()}) {
+  for (const std::string& directory : {store.root(), store.arena(), store.manifests(), store.refs()})
     report.disk_bytes += bytes_under(directory);
-  }
+  // An unfinished pull or download has holes.
+  for (const std::string& name : os::list_directory(store.tmp()))
+    report.disk_bytes += os::occupied_bytes(store.tmp() + "/" + name);
   report.checkout_bytes = Checkouts(store.checkouts(), store.context()).total_size();
   report.disk_bytes += report.checkout_bytes;
   return report;
