@@ -1,5 +1,7 @@
 #include "mstore/remote.hpp"
 
+#include <algorithm>
+
 #include "api/part.hpp"
 #include "api/remote_access.hpp"
 #include "api/sources.hpp"
@@ -8,6 +10,7 @@
 #include "base/report.hpp"
 #include "base/text.hpp"
 #include "mstore/files.hpp"
+#include "os/url.hpp"
 #include "remote/commit.hpp"
 #include "remote/remote_source.hpp"
 #include "remote/upkeep/upkeep.hpp"
@@ -27,6 +30,18 @@ auto change_remote_history(const Remote& remote, const std::string& name, const 
   remote::change_history(net::Call(), RemoteAccess::client(remote), name,
                          [&](remote::RemoteHistory& history) { result = change(history); });
   return result;
+}
+
+/// An address in a ref's place reads as a name and a tag, such as "s3" and "//bucket", which a store may
+/// have.
+template <typename Move>
+TransferReport explaining_swapped_arguments(const std::vector<Ref>& refs, const Move& move) {
+  try {
+    return move();
+  } catch (const NotFoundError&) {
+    if (std::ranges::none_of(refs, [](const Ref& ref) { return os::is_url(ref.text()); })) throw;
+    throw ArgumentError("an address stands where a ref belongs; give the remote first, and then the refs");
+  }
 }
 
 remote::RemoteHistory read_remote_history(const Remote& remote, const std::string& name) {
@@ -212,15 +227,19 @@ RemoteUsageReport Remote::usage() const {
 TransferReport Store::push(const Remote& remote, const std::vector<Ref>& refs,
                            const PushOptions& options) const {
   const net::Call call;
-  return push_versions(call, StoreDirectory(path_, call.context()), refs, RemoteAccess::client(remote),
-                       options);
+  return explaining_swapped_arguments(refs, [&] {
+    return push_versions(call, StoreDirectory(path_, call.context()), refs, RemoteAccess::client(remote),
+                         options);
+  });
 }
 
 TransferReport Store::pull(const Remote& remote, const std::vector<Ref>& refs,
                            const PullOptions& options) const {
   const net::Call call;
-  return pull_versions(call, RemoteAccess::client(remote), refs, StoreDirectory(path_, call.context()),
-                       options);
+  return explaining_swapped_arguments(refs, [&] {
+    return pull_versions(call, RemoteAccess::client(remote), refs, StoreDirectory(path_, call.context()),
+                         options);
+  });
 }
 
 }  // namespace mstore

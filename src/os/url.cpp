@@ -20,9 +20,10 @@ bool is_url(std::string_view path) {
 
 void refuse_url(std::string_view path) {
   if (!is_url(path)) return;
-  const std::string_view way_out = path.starts_with("file:/")
-                                       ? "leave out 'file://'"
-                                       : "use a local or mounted path, and copy to or from there";
+  std::string_view way_out = "use a local or mounted path, and copy to or from there";
+  if (path.starts_with("file:/")) way_out = "leave out 'file://'";
+  if (path.starts_with("s3:/"))
+    way_out = "a bucket is a remote, which you push to, pull from or read through a cache";
   throw ArgumentError(cat(quote(path), " is a URL, and a store or a file must be a path on this host; ",
                           way_out, ". For a folder that is really named ",
                           quote(path.substr(0, path.find('/'))), ", write ", quote(cat("./", path)),

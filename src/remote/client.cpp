@@ -66,7 +66,8 @@ RootPtr Client::require_root(const Call& call) {
 }
 
 void Client::throw_absent() const {
-  throw NotFoundError(cat("there is no remote at ", quote(location()), "; the first push creates one"));
+  throw NotFoundError(
+      cat("there is no remote at ", quote(location()), "; check its location, or push to create it"));
 }
 
 void Client::note(RootPtr root) {

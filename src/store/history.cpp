@@ -173,8 +173,9 @@ Commit History::find(const ParsedRef& ref) {
                             ", not ", quote(ref.id_prefix),
                             "; the version asked for may come from another store"));
   }
+  const bool in_a_gap = number > 0 && number <= counter_;
   throw NotFoundError(cat(describe(), " has no version ", ref.text,
-                          number > 0 && number <= counter_ ? " any more" : "", "; its newest is v",
+                          in_a_gap ? ", which was removed or never sent there" : "", "; its newest is v",
                           at(size_ - 1).number));
 }
 

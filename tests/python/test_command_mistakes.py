@@ -1,6 +1,7 @@
 """What the command says and leaves behind when its user, or the system, gets something wrong."""
 
 import contextlib
+import json
 import os
 import resource
 import shlex
@@ -77,6 +78,8 @@ def files():
         ("--store s3://bucket/m ls", 2, "write --remote in place of --store"),
         ("--store s3://bucket/m push remote tuned", 2, "the remote is the first argument"),
         ("ls s3://bucket/m", 2, "a remote goes after --remote"),
+        ("promote s3://bucket/m tuned live", 2, "a remote goes after --remote"),
+        ("inspect s3://bucket/m tuned", 2, "a remote goes after --remote"),
         ("inspect s3://bucket/m", 2, "mstore --remote REMOTE inspect"),
         ("cp tuned s3://bucket/m", 2, "use push"),
         ("import s3://bucket/m m", 2, "use pull"),
@@ -167,6 +170,23 @@ def test_a_write_that_does_not_fit_loses_nothing(line):
     )
     assert (done.returncode, "File too large" in done.stderr) == (1, True)
     assert files() == before
+
+
+def test_a_pull_that_fills_the_disk_says_what_it_left_and_gc_frees_that(store):
+    store.save("big", np.random.default_rng(0).random(2 << 20))
+    store.push("remote", "big", compress=False)
+    Path("small").mkdir()
+    on_a_small_disk = "unshare --map-root-user --mount sh -c 'mount -t tmpfs -o size=5m none small && {}'"
+    if shell(on_a_small_disk.format("true")).returncode != 0:
+        pytest.skip("the system forbids a private mount")
+    steps = "export MSTORE_DIR=small/store; mstore pull remote big; mstore du --json >du; mstore gc --json >gc"
+    done = shell(on_a_small_disk.format(steps))
+    assert "No space left" in done.stderr
+    assert "give up what has arrived, with 'mstore gc'" in done.stderr
+    used, freed = (
+        json.loads(Path(name).read_text())[key] for name, key in [("du", "disk_bytes"), ("gc", "freed_bytes")]
+    )
+    assert 4 << 20 < freed <= used <= 5 << 20
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])

@@ -213,6 +213,11 @@ MISTAKES = {
     "not a Cache": lambda store, remote: store.pull(mstore.Cache(remote, store.path + "-cache"), "m"),
     "'refs' must be a ref or a list of them, not Remote": lambda store, remote: store.push("m", remote),
     "'refs' must be a ref or a list of them, not NoneType": lambda store, remote: store.pull(remote, None),
+    "give the remote first": lambda store, remote: store.push("m", "s3://bucket/models"),
+    "where a ref belongs": lambda store, remote: store.pull("m:v1", "s3://bucket/models"),
+    "a bucket is a remote": lambda store, remote: mstore.Store("s3://bucket/models"),
+    "but there is no remote at 'store'": lambda store, remote: mstore.onnx.session("store", "m"),
+    "'max_bytes' must be a number": lambda store, remote: mstore.Cache(remote, max_bytes="50GB"),
     "'base' must be a ref": lambda store, remote: store.push(remote, "m", base=True),
     "'expect' must be a Version": lambda store, remote: store.push(remote, "m", expect="m:v1"),
     "one ref": lambda store, remote: store.push(remote, ["m:v1", "m:v2"], expect=False),
@@ -234,6 +239,13 @@ def test_a_mistake_is_named_and_changes_nothing(store, remote, tmp_path, monkeyp
     with pytest.raises(mstore.ArgumentError, match=message):
         MISTAKES[message](store, remote)
     assert os.listdir() == ["store"]
+
+
+def test_a_version_that_was_never_pushed_is_not_said_to_be_gone(store, remote):
+    save_steps(store, 2)
+    store.push(remote, "m")
+    with pytest.raises(mstore.NotFoundError, match="no version v1, which was removed or never sent there"):
+        remote.promote("m:v1", "live")
 
 
 def test_a_store_is_not_taken_for_a_remote_nor_a_remote_for_a_store(store, remote, other):

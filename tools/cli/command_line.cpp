@@ -107,7 +107,7 @@ class Grammar {
                               : extra.empty()             ? error.what()
                               : extra[0].starts_with('-') ? unknown_option(meant, extra[0])
                               : at_top                    ? unknown_command(extra[0], command_names(app))
-                                       : surplus_arguments(extra, !local_.contains(&meant));
+                                       : surplus_arguments(extra, arguments, !local_.contains(&meant));
     return {cause, cat("usage: mstore ", help_->synopses.at(&meant), "; --help says more")};
   }
 

@@ -80,9 +80,12 @@ std::string unknown_command(const std::string& word, const std::vector<std::stri
       habit != habits.end() ? cat("; did you mean ", quote(habit->second), "?") : suggestion(word, commands));
 }
 
-std::string surplus_arguments(const std::vector<std::string>& words, bool takes_remote) {
-  const bool has_remote = takes_remote && std::ranges::any_of(words, names_remote);
-  return cat("too many arguments: ", quote_some(words), has_remote ? "; a remote goes after --remote" : "");
+std::string surplus_arguments(const std::vector<std::string>& words, const Arguments& arguments,
+                              bool takes_remote) {
+  const bool has_remote =
+      std::ranges::any_of(words, names_remote) || names_remote(arguments.target.value_or(arguments.first));
+  return cat("too many arguments: ", quote_some(words),
+             takes_remote && has_remote ? "; a remote goes after --remote" : "");
 }
 
 std::string remote_refusal(const std::string& command) {
@@ -128,6 +131,12 @@ Hint likely_mistake(const std::string& command, const Arguments& arguments) {
     }
   }
   return std::nullopt;
+}
+
+Hint after_full_disk(const std::string& command) {
+  if (command != "pull" && command != "push") return std::nullopt;
+  return cat("make room and run it again, to go on from here; or give up what has arrived, with ",
+             command == "pull" ? "'mstore gc'" : "'mstore --remote REMOTE gc --grace 0'");
 }
 
 }  // namespace mstore::cli

@@ -1,3 +1,4 @@
+#include <cerrno>
 #include <csignal>
 
 #include "command_line.hpp"
@@ -8,6 +9,11 @@
 namespace mstore::cli {
 namespace {
 
+bool disk_is_full(const Error& error) {
+  const auto* failure = dynamic_cast<const SystemError*>(&error);
+  return failure != nullptr && (failure->code() == ENOSPC || failure->code() == EDQUOT);
+}
+
 int execute(const Invocation& invocation) {
   try {
     const Console console;
@@ -16,7 +22,9 @@ int execute(const Invocation& invocation) {
     complain(error.what());
     // Looking for a hint may ask the remote again.
     if (dynamic_cast<const RemoteError*>(&error) != nullptr) return failed;
-    if (const auto hint = likely_mistake(invocation.command, invocation.arguments)) complain(*hint);
+    const auto hint = disk_is_full(error) ? after_full_disk(invocation.command)
+                                          : likely_mistake(invocation.command, invocation.arguments);
+    if (hint) complain(*hint);
     return dynamic_cast<const ArgumentError*>(&error) != nullptr ? bad_usage : failed;
   }
 }

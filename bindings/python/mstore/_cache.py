@@ -5,6 +5,7 @@ import os
 from functools import partial
 from typing import Any
 
+from mstore._errors import ArgumentError
 from mstore._native import PathLike, native
 from mstore._place import Local
 from mstore._remote import Remote, as_remote
@@ -12,6 +13,8 @@ from mstore._remote import Remote, as_remote
 
 def _whole(size: Any) -> int:
     """Sizes are often written as 50e9."""
+    if isinstance(size, str):
+        raise ArgumentError(f"'max_bytes' must be a number, such as 50 << 30, not {size!r}")
     return int(size) if isinstance(size, float) and size.is_integer() else operator.index(size)
 
 

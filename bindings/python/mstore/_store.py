@@ -332,6 +332,6 @@ def require_readable(store: Readable) -> Place:
     with suppress(Error, OSError):
         if (remote := Remote(store)).names():
             return remote
-    raise ArgumentError(
-        f"'store' must be a mstore.Store(path), a Cache, a Remote or a remote's location, not a {type(store).__name__}"
-    )
+    is_path = isinstance(store, str | os.PathLike)
+    found = f"but there is no remote at {str(store)!r}" if is_path else f"not a {type(store).__name__}"
+    raise ArgumentError(f"'store' must be a mstore.Store(path), a Cache, a Remote or a remote's location, {found}")
