@@ -5,6 +5,7 @@ facade = static_library(
   'swig/graph_facade.cpp',
   'swig/packed_graph.cpp',
   'swig/place_facade.cpp',
+  'swig/sharded_facade.cpp',
   'swig/spark_facade.cpp',
   'swig/transform_facade.cpp',
   dependencies: core_dep,

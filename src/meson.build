@@ -33,6 +33,7 @@ foreach folders : [
   ['net', 'remote/backends'],
   ['remote'],
   ['transfer'],
+  ['sharded'],
   ['hub'],
   ['formats'],
   ['formats/mxnet'],

@@ -1,6 +1,7 @@
 %{
 #include "facade.hpp"
 #include "host.hpp"
+#include "sharded_facade.hpp"
 #include "spark_facade.hpp"
 %}
 

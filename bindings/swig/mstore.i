@@ -56,5 +56,6 @@ RETURNED(std::string)
 #ifdef SWIGPERL
 %include "extras.i"
 #else
+%include "sharded_facade.hpp"
 %include "spark_facade.hpp"
 #endif

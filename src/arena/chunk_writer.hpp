@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory_resource>
 #include <optional>
 #include <span>
@@ -72,7 +73,9 @@ class ChunkWriter {
     /// Where an equal chunk lies already; zeros lie everywhere.
     std::optional<Location> old;
 
-    ChunkShape shape() const { return {storage->size, index}; }
+    ChunkShape shape() const {
+      return {std::max(storage->size, storage->whole_size), storage->index_in_whole + index};
+    }
     std::span<const std::byte> load() {
       if (bytes.empty()) bytes = storage->view(index * chunk_size, scratch);
       return bytes;

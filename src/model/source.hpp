@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <map>
 #include <optional>
 #include <span>
@@ -47,6 +48,10 @@ class Source {
   virtual bool is_remote() const { return false; }
   /// For a remote one: brings these bytes into the memory that `map` gives. No lock is held meanwhile.
   virtual void fetch(std::span<const Range>) {}
+  using TakeChunk =
+      std::function<void(std::uint32_t storage, std::uint64_t offset, std::span<const std::byte>)>;
+  /// For a remote one: passes on each chunk that the ranges touch, once and on any thread, and keeps none.
+  virtual void stream(std::span<const Range>, const TakeChunk&) const {}
   /// Fetches the tensors of these entries.
   void fetch_entries(std::span<const std::uint32_t> entries);
 
@@ -56,6 +61,10 @@ class Source {
   TensorView copy_of(std::uint32_t entry);
   /// As `Model::rows`.
   TensorView rows(std::uint32_t entry, std::int64_t begin, std::int64_t end);
+  /// A storage's bytes as `copy` mode reads them: from any offset, with no look at their hashes.
+  void read_unchecked(std::uint32_t storage, std::uint64_t offset, std::span<std::byte> out) const {
+    fill(std::array{Read{storage, offset, out}});
+  }
   /// Makes these storages' memory ready; in `copy` mode that reads them, on all cores.
   void prepare(std::span<const std::uint32_t> storages);
   void prefetch();

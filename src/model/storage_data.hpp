@@ -20,6 +20,9 @@ struct StorageData {
   /// alive.
   const Catalog* catalog = nullptr;
   std::uint64_t first_chunk = 0;
+  /// For a `ChunkWriter`, if these bytes are only one chunk of a storage: that one's size, and which chunk.
+  std::uint64_t whole_size = 0;
+  std::uint64_t index_in_whole = 0;
 
   void read(std::uint64_t offset, std::span<std::byte> out) const {
     if (out.empty()) return;

@@ -134,6 +134,25 @@ class RemoteSource final : public Source, public std::enable_shared_from_this<Re
     });
   }
 
+  void stream(std::span<const Range> ranges, const TakeChunk& take) const override {
+    ChunkSet chunks(manifest());
+    std::unordered_set<std::uint64_t> given;
+    std::vector<std::byte> zeros;
+    for (const Range& range : ranges) {
+      chunks.add(range);
+      const std::uint64_t first = description_.storage(range.storage).first_chunk();
+      for (auto index = range.offset / chunk_size; index < chunk_count(range.offset + range.length);
+           ++index) {
+        if (!manifest().is_zero(first + index) || !given.insert(first + index).second) continue;
+        zeros.resize(chunk_size);
+        take(range.storage, index * chunk_size, zeros);
+      }
+    }
+    chunks.fetch(model_, "pulling", [&](const ChunkSet::Use& use, std::span<const std::byte> bytes) {
+      take(use.storage, use.index * chunk_size, bytes);
+    });
+  }
+
  private:
   class Reader final : public ByteReader {
    public:

@@ -20,7 +20,11 @@ class Ingest final : private ChunkSink {
   /// See `ChunkWriter`. `base` must have been opened under the lock.
   void carry_from(const StoredModel& base) { chunks_.carry_from(base); }
   void write(std::span<const StorageData> storages) { chunks_.write(storages); }
-  void adopt(const PlacedChunks& placed) { chunks_.adopt(placed); }
+  /// `bytes_added` are those of the ingests that handed them over.
+  void adopt(const PlacedChunks& placed, std::uint64_t bytes_added = 0) {
+    chunks_.adopt(placed);
+    added_by_others_ += bytes_added;
+  }
 
   /// For a part of a model: publishes it, for the ingest that will commit to `adopt`. If none does, gc frees
   /// it.
@@ -31,7 +35,7 @@ class Ingest final : private ChunkSink {
   /// See `NewSegments::publish`.
   std::future<void> publish() { return finished_.publish(index_); }
 
-  std::uint64_t bytes_added() const { return chunks_.bytes_added(); }
+  std::uint64_t bytes_added() const { return chunks_.bytes_added() + added_by_others_; }
 
  private:
   Location append(const Digest& digest, std::span<const std::byte> bytes, std::uint64_t alignment, bool lent,
@@ -52,6 +56,7 @@ class Ingest final : private ChunkSink {
   NewSegments finished_;
   std::unique_ptr<SegmentWriter> current_;
   ChunkWriter chunks_;
+  std::uint64_t added_by_others_ = 0;
 };
 
 }  // namespace mstore

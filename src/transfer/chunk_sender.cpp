@@ -13,15 +13,7 @@ namespace {
 
 using remote::Piece;
 
-/// A piece's records outweigh what coding could save of a shorter chunk.
-constexpr std::uint32_t shortest_coded = 256;
 constexpr std::size_t most_batched_chunks = 8192;
-
-/// What a host that holds nothing may have to fetch for a chunk, on average. The rest of one and a half times
-/// is for the manifest.
-constexpr std::int64_t cold_allowance(std::uint32_t length) {
-  return std::int64_t{length} * 148 / 100;
-}
 
 struct Outgoing {
   std::size_t number = 0;

@@ -10,6 +10,15 @@
 
 namespace mstore {
 
+/// A piece's records outweigh what coding could save of a shorter chunk.
+inline constexpr std::uint32_t shortest_coded = 256;
+
+/// What a host that holds nothing may have to fetch for a chunk, on average. The rest of one and a half times
+/// is for the manifest.
+constexpr std::int64_t cold_allowance(std::uint32_t length) {
+  return std::int64_t{length} * 148 / 100;
+}
+
 /// Where a push sends chunks, and what it knows to be there.
 struct Outlet {
   const net::Call& call;

@@ -124,7 +124,7 @@ class Pusher {
     if (stock_ && !stock_->holds_under(*root_)) throw StockOutdated();
     if (stock_) return *stock_;
     remote::require_conditional_writes(call_, client_, *root_);
-    Stock& fresh = stock_.emplace(call_, client_, notes_, root_);
+    Stock& fresh = stock_.emplace(call_, client_, &notes_, root_);
     stock_identity_ = root_->identity;
     fresh.take_over(std::exchange(carried_, {}));
     for (const remote::PieceTable& index : fresh.holdings().tables()) finder_.add_held(index.models());

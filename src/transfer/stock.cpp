@@ -16,22 +16,26 @@ constexpr std::uint64_t largest_joined_index = 64 << 20;
 
 }  // namespace
 
-Stock::Stock(const net::Call& call, remote::Client& client, const RemoteNotes& notes, remote::RootPtr root)
+Stock::Stock(const net::Call& call, remote::Client& client, const RemoteNotes* notes, remote::RootPtr root)
     : call_(call),
       client_(client),
       notes_(notes),
       root_(std::move(root)),
-      packs_(call, client.backend(), [this](const remote::Pack& pack) { notes_.note_upload(*root_, pack); }) {
+      packs_(call, client.backend(), [this](const remote::Pack& pack) {
+        if (notes_ != nullptr) notes_->note_upload(*root_, pack);
+      }) {
   packs_.set_floor(root_->floor);
   read_indexes();
-  read_uploads();
+  if (notes_ != nullptr) read_uploads();
 }
 
 void Stock::read_indexes() {
   std::vector<std::optional<PieceTable>> tables(root_->indexes.size());
   call_.together(tables.size(), net::connection_count(16), [&](const net::Call& branch, std::size_t i) {
     try {
-      tables[i] = notes_.index(branch, root_->indexes[i]);
+      tables[i] = notes_ != nullptr ? notes_->index(branch, root_->indexes[i])
+                                    : PieceTable::of_index(remote::Object::fetch(
+                                          branch, client_.backend(), remote::Kind::index, root_->indexes[i]));
     } catch (const CorruptError&) {
       // It only spares sending chunks again.
     }
@@ -51,7 +55,7 @@ void Stock::read_indexes() {
 }
 
 void Stock::read_uploads() {
-  std::vector<remote::Pack> packs = notes_.uploads(*root_);
+  std::vector<remote::Pack> packs = notes_->uploads(*root_);
   std::erase_if(packs, [&](const remote::Pack& pack) {
     if (holdings_.packs().contains(pack.key)) noted_.push_back(pack.key);
     return holdings_.packs().contains(pack.key);
@@ -61,7 +65,7 @@ void Stock::read_uploads() {
     try {
       tables[i] = PieceTable::fetch(branch, client_.backend(), packs[i]);
     } catch (const CorruptError&) {
-      notes_.forget_upload(packs[i].key);
+      notes_->forget_upload(packs[i].key);
     }
   });
   for (std::optional<PieceTable>& table : tables) {
@@ -133,7 +137,7 @@ void Stock::enter_index(const net::Call& call, remote::Root& next, std::span<con
     const remote::Object object = builder.finish(remote::Kind::index);
     const remote::Reference reference =
         object.upload(call, client_.backend(), remote::Kind::index, next.floor);
-    notes_.keep_index(reference.key, object);
+    if (notes_ != nullptr) notes_->keep_index(reference.key, object);
     new_index_ = {reference, PieceTable::of_index(object), std::move(replaced)};
   }
   std::erase_if(next.indexes, [&, &replaced = new_index_->replaced](const remote::Reference& index) {
@@ -146,12 +150,12 @@ void Stock::committed(const remote::Root& root, bool named) {
   if (new_index_ && std::ranges::count(root.indexes, new_index_->reference) > 0) {
     for (PieceTable& table : std::exchange(uncommitted_, {})) unnamed_.push_back(std::move(table));
     indexes_.emplace_back(new_index_->reference, new_index_->table);
-    notes_.drop_other_indexes(root);
+    if (notes_ != nullptr) notes_->drop_other_indexes(root);
   }
   new_index_.reset();
-  if (!named) return;
+  if (!named || notes_ == nullptr) return;
   for (const PieceTable& table : std::exchange(unnamed_, {})) noted_.push_back(table.packs()[0].key);
-  for (const remote::Key& pack : std::exchange(noted_, {})) notes_.forget_upload(pack);
+  for (const remote::Key& pack : std::exchange(noted_, {})) notes_->forget_upload(pack);
 }
 
 std::vector<PieceTable> Stock::own_packs() {

@@ -12,7 +12,8 @@ namespace mstore {
 /// stay so until a gc commits. For one thread at a time.
 class Stock {
  public:
-  Stock(const net::Call& call, remote::Client& client, const RemoteNotes& notes, remote::RootPtr root);
+  /// `notes` is null for a writer that has no store.
+  Stock(const net::Call& call, remote::Client& client, const RemoteNotes* notes, remote::RootPtr root);
 
   remote::Holdings& holdings() { return holdings_; }
   remote::PackWriter& packs() { return packs_; }
@@ -44,7 +45,7 @@ class Stock {
 
   const net::Call& call_;
   remote::Client& client_;
-  const RemoteNotes& notes_;
+  const RemoteNotes* const notes_;
   const remote::RootPtr root_;
   remote::Holdings holdings_;
   /// The root's indexes that could be read, and ours since.

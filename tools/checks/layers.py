@@ -20,6 +20,7 @@ MAY_USE = {
     "net": {"base", "os"},
     "remote": MODEL | {"os", "arena", "store", "coding", "net"},
     "transfer": MODEL | {"os", "arena", "store", "coding", "net", "remote"},
+    "sharded": MODEL | {"os", "arena", "store", "coding", "net", "remote", "transfer"},
     "hub": MODEL | {"os", "net", "formats"},
     "formats": MODEL | {"os", "graph", "transform"},
     "api": MODEL | {"os", "graph", "transform", "arena", "store", "net", "remote", "transfer", "formats", "hub"},

@@ -48,7 +48,18 @@ from mstore._watch import Watch
 
 __version__: str = _library.library_version()
 
-_SUBMODULES = ("diffusers", "mxnet", "numpy", "onnx", "ops", "sentence_transformers", "spark", "torch", "transformers")
+_SUBMODULES = (
+    "diffusers",
+    "distributed",
+    "mxnet",
+    "numpy",
+    "onnx",
+    "ops",
+    "sentence_transformers",
+    "spark",
+    "torch",
+    "transformers",
+)
 
 
 def __getattr__(name: str) -> _Module:

@@ -25,6 +25,11 @@ def lower(value: Any, dtype_code: Callable[[Any], int | None]) -> tuple[Any, ...
         return "composite", "torch.constant", {}, {"name": str(value).removeprefix("torch.")}
     if torch.nn.parameter.is_lazy(value):
         raise TypeError("it belongs to a lazy module, and has no values until the first forward")
+    if type(value).__name__ in ("DTensor", "ShardedTensor"):
+        raise TypeError(
+            f"a {type(value).__name__} is a tensor subclass with only this rank's part; "
+            "save it with mstore.distributed, under dicts and lists and in no tuple"
+        )
     if type(value) not in (torch.Tensor, torch.nn.Parameter):
         raise TypeError(f"{type(value).__name__} is a tensor subclass; save a plain tensor of its values")
     # This keeps its storage, dtype and layout, whatever another thread assigns to `value.data`.

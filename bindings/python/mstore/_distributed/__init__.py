@@ -1,0 +1,1 @@
+"""The adapter to torch.distributed.checkpoint, or DCP."""

@@ -1,0 +1,4 @@
+sources = files(
+  'plan_test.cpp',
+  'sharded_save_test.cpp',
+)
