@@ -34,6 +34,7 @@ foreach folders : [
   ['remote'],
   ['transfer'],
   ['sharded'],
+  ['checkpoint'],
   ['hub'],
   ['formats'],
   ['formats/mxnet'],

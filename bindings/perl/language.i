@@ -2,6 +2,7 @@
 %begin %{
 #include <utility>
 
+#include "checkpoint_facade.hpp"
 #include "facade.hpp"
 #include "graph_facade.hpp"
 #include "host.hpp"

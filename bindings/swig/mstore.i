@@ -4,6 +4,7 @@
 %include "language.i"
 
 %{
+#include "checkpoint_facade.hpp"
 #include "graph_facade.hpp"
 #include "place_facade.hpp"
 #include "transform_facade.hpp"
@@ -51,6 +52,7 @@ RETURNED(std::string)
 %include "facade.hpp"
 %include "graph_facade.hpp"
 %include "place_facade.hpp"
+%include "checkpoint_facade.hpp"
 %include "transform_facade.hpp"
 
 #ifdef SWIGPERL

@@ -3,6 +3,7 @@
 // The whole public API.
 
 #include "mstore/cache.hpp"
+#include "mstore/checkpointer.hpp"
 #include "mstore/dtype.hpp"
 #include "mstore/error.hpp"
 #include "mstore/files.hpp"

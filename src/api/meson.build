@@ -1,6 +1,7 @@
 sources = files(
   'cache.cpp',
   'checkout.cpp',
+  'checkpointer.cpp',
   'derive.cpp',
   'files.cpp',
   'import.cpp',

@@ -92,6 +92,12 @@ void DescriptionBuilder::add_storage(std::uint64_t size, std::uint32_t tensors) 
 }
 
 std::vector<StorageData> DescriptionBuilder::finish() {
+  std::vector<StorageData> added = add_files();
+  sort_names();
+  return added;
+}
+
+std::vector<StorageData> DescriptionBuilder::add_files() {
   if (encoder_.nodes.empty()) encoder_.encode(Dict(), nullptr);
   std::vector<StorageData> added;
   for (const auto& [name, data] : file_data_) {
@@ -100,7 +106,10 @@ std::vector<StorageData> DescriptionBuilder::finish() {
     add_storage(data.size, 0);
     added.push_back(data);
   }
+  return added;
+}
 
+void DescriptionBuilder::sort_names() {
   std::vector<std::pair<std::string_view, std::uint32_t>> names;
   names.reserve(encoder_.entries.size());
   for (const fb::Entry& entry : encoder_.entries) {
@@ -110,7 +119,6 @@ std::vector<StorageData> DescriptionBuilder::finish() {
   // Names come nearly in order, which suits a merge sort.
   std::ranges::stable_sort(names, {}, &decltype(names)::value_type::first);
   for (const auto& name : names) sorted_.push_back(name.second);
-  return added;
 }
 
 Description DescriptionBuilder::description() const {

@@ -24,6 +24,9 @@ class DescriptionBuilder {
   std::vector<StorageData> add_member(const std::string& name, const Value& value);
   std::size_t member_count() const { return member_names_.size(); }
   std::vector<StorageData> finish();
+  /// The two halves of `finish`. The second refuses nothing, and reads none of the values.
+  std::vector<StorageData> add_files();
+  void sort_names();
 
   /// Valid after `finish`, while the builder lives.
   Description description() const;

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <map>
 #include <set>
 
 #include "base/text.hpp"
@@ -19,6 +20,13 @@ std::string lock_path(const StoreDirectory& store) {
 Guarded<std::multiset<std::string>>& open_writers() {
   static auto* const writers = new Guarded<std::multiset<std::string>>;
   return *writers;
+}
+
+using Jobs = std::map<std::string, std::weak_ptr<const os::FileLock>>;
+
+Guarded<Jobs>& running_jobs() {
+  static auto* const jobs = new Guarded<Jobs>;
+  return *jobs;
 }
 
 /// The same for every path to one store, and not for a forked child.
@@ -103,6 +111,22 @@ ModelLock::ModelLock(ChangeLock& held, const Digest& id) : lock_(cat(locks_of(he
 ModelLock::~ModelLock() {
   // While it is held, so that whoever gets this file next finds it removed, and starts again.
   ::unlink(lock_.path().c_str());
+}
+
+JobLock::JobLock(ChangeLock& held, const std::string& name) {
+  const std::string file = cat("/", StoreDirectory::hash_of(name).hex(), ".job");
+  const std::string path = locks_of(held) + file;
+  const auto jobs = running_jobs().lock();
+  std::erase_if(*jobs, [](const auto& job) { return job.second.expired(); });
+  std::weak_ptr<const os::FileLock>& known = (*jobs)[writer_key(held.store()) + file];
+  if ((lock_ = known.lock())) return;
+  const auto fresh = std::make_shared<os::FileLock>(path);
+  if (!fresh->try_acquire(Kind::exclusive)) {
+    throw ConflictError(cat("another job is saving checkpoints of ", quote(name), " in ",
+                            quote(held.store().root()),
+                            "; nothing was saved. Give each job its own name, and save from one rank only"));
+  }
+  known = lock_ = fresh;
 }
 
 CollectLock::CollectLock(const StoreDirectory& store, std::chrono::milliseconds wait) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -13,6 +14,7 @@
 // removal.
 // - A name's guards its history, from reading it to replacing it.
 // - A model's guards its manifest in the same way.
+// - A job's keeps other processes' checkpointers from its name. Nobody waits for it.
 //
 // Their files can be deleted under a holder, as by a purge of old files. So each holder checks that its lock
 // is intact before it does what cannot be undone.
@@ -54,6 +56,16 @@ class ModelLock {
 
  private:
   os::FileLock lock_;
+};
+
+/// Shared within a process, where a later checkpointer takes over from an earlier one.
+class JobLock {
+ public:
+  /// Throws `ConflictError` if another process has it.
+  JobLock(ChangeLock& held, const std::string& name);
+
+ private:
+  std::shared_ptr<const os::FileLock> lock_;
 };
 
 /// Held by gc, alone.

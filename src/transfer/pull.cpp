@@ -111,6 +111,23 @@ class Puller {
     for (NameToPull& name : all) pull_name(name);
   }
 
+  void pull_on_top(remote::RemoteHistory history, std::uint64_t counter) {
+    NameToPull name{history.versions.name(), std::move(history)};
+    Commit commit = name.history.versions.commits().back();
+    const std::vector<std::string> tags = name.history.versions.version(commit).tags;
+    receive(name, commit, {},
+            store_.exists() ? History::read(store_, name.local_name).newest_id() : std::nullopt);
+    store_.context().report({"committing"});
+    HistoryUpdate update(transfer().lock(), name.local_name);
+    History& local = update.history();
+    // Another rank on this host has done it, and its job may be running by now.
+    if (local.counter() != counter) return;
+    local.reserve_numbers(commit.number - 1);
+    commit = local.append(commit.id, commit.created, commit.bytes_added);
+    for (const std::string& tag : tags) local.set_tag(tag, commit.number);
+    update.write({&commit, 1});
+  }
+
   TransferTally tally;
 
  private:
@@ -268,6 +285,14 @@ TransferReport pull_versions(const net::Call& call, remote::Client& remote, cons
   }
   notes.note(*root);
   return puller.tally.finish(call.requests() - requests_before);
+}
+
+void pull_on_top(const net::Call& call, remote::Client& remote, remote::RemoteHistory history,
+                 const StoreDirectory& store, std::uint64_t counter) {
+  const PullOptions options;
+  const BeforeFetching nobody;
+  call.begin("pulling");
+  Puller(call, remote, store, options, nobody).pull_on_top(std::move(history), counter);
 }
 
 }  // namespace mstore

@@ -18,4 +18,9 @@ TransferReport pull_versions(const net::Call& call, remote::Client& remote, cons
                              const StoreDirectory& store, const PullOptions& options,
                              const BeforeFetching& before_fetching = nullptr);
 
+/// Makes the newest version of `history`, with its tags, the store's newest: under its own number if that is
+/// high enough, and else under the next. It adds no version if the store's counter is no longer `counter`.
+void pull_on_top(const net::Call& call, remote::Client& remote, remote::RemoteHistory history,
+                 const StoreDirectory& store, std::uint64_t counter);
+
 }  // namespace mstore

@@ -323,4 +323,15 @@ TransferReport push_versions(const net::Call& call, const StoreDirectory& store,
   return Pusher(call, store, remote, options).run(names);
 }
 
+TransferReport push_commits(const net::Call& call, const StoreDirectory& store, History history,
+                            NameRequests requests, remote::Client& remote, const Expect& expect) {
+  history.commits();
+  std::vector<VersionTally> tallies(requests.commits.size());
+  std::vector<NameToPush> names;
+  names.push_back({std::move(history), std::move(requests), std::move(tallies)});
+  const PushOptions options{.expect = expect};
+  call.begin("pushing");
+  return Pusher(call, store, remote, options).run(names);
+}
+
 }  // namespace mstore

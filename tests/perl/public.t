@@ -16,6 +16,7 @@ my %CALLS = (
         . 'quantize save_file to_float zeros_like',
     Bytes     => 'new',
     Cache     => 'checkout load max_bytes new offline open path remote resolve watch',
+    Checkpointer => 'close latest new save wait',
     Composite => 'attrs kind new parts',
     DType     => 'new',
     Error     => 'errno message path',
@@ -27,6 +28,7 @@ my %CALLS = (
     Record => 'args form items new pairs state type',
     Remote => 'diff export_model gc load location log names new open promote prune remove resolve rollback seal tag '
         . 'untag usage verify watch',
+    Save  => 'done result',
     Store => 'checkout copy copy_with_report derive diff export_model follow gc import_model load log names new open '
         . 'path promote prune pull push remove resolve rollback save seal tag untag usage verify watch writer',
     Values      => q{},

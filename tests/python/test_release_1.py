@@ -115,6 +115,19 @@ def pulls(store, scratch):
 
 
 @fills
+def checkpoints(store, scratch):
+    tree, remote = {"frozen": noise(3 * MIB, 50), "trained": noise(MIB, 51)}, scratch / "backup"
+    # The second resumes from the remote, with a gap in its numbers.
+    for host in mstore.Store(scratch / "first host"), store:
+        with mstore.Checkpointer(host, "checkpointed", keep=1, remote=remote) as saver:
+            saver.latest()
+            for _ in range(2):
+                tree["trained"] += 1
+                saver.save(tree, tags="last")
+    yield "checkpointed:v4", fingerprint(tree)
+
+
+@fills
 def promotions(store, scratch):
     for number in range(4):
         store.promote(store.save("promoted", [np.full(9, number)]), "live")

@@ -7,6 +7,7 @@ use PDL::Lite ();
 
 use MStore::Arguments qw(attachments is_ndarray opening options path_text refuse);
 use MStore::Cache     ();
+use MStore::Checkpointer ();
 use MStore::Error     ();
 use MStore::Graph     ();
 use MStore::MXNet     ();
@@ -142,6 +143,7 @@ Paths are given and returned as Perl's own C<open> takes them. A call that fails
 
 L<MStore::Store> holds versions of models, L<MStore::Model> is an open model, and L<MStore::Values> says what
 a tree may hold. L<MStore::Remote> holds versions in a bucket or a folder, and L<MStore::Cache> maps them from there.
+L<MStore::Checkpointer> saves a job's checkpoints in the background.
 L<MStore::Graph>, L<MStore::Ops> and L<MStore::MXNet> serve models that have a graph.
 
 =head1 FUNCTIONS
@@ -272,8 +274,9 @@ change its type in place.
 
 =head1 FORKS AND THREADS
 
-A forked child can use everything but an open L<MStore::Writer>. A new thread can use stores, remotes, caches and
-versions. It gets no copy of models, graphs, writers, watches or ndarrays, and must open its own.
+A forked child can use everything but an open L<MStore::Writer> or L<MStore::Checkpointer>.
+A new thread can use stores, remotes, caches and versions. It gets no copy of models, graphs, writers,
+checkpointers, watches or ndarrays, and must open its own.
 
 L<Storable> freezes stores, remotes, caches, versions, graphs and models, so they can be passed between processes. A
 model is frozen as its path or location, id and options, and thawing opens the same bytes.

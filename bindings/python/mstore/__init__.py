@@ -4,6 +4,7 @@ from importlib import import_module as _import_module
 from types import ModuleType as _Module
 
 from mstore._cache import Cache
+from mstore._checkpointer import Checkpointer
 from mstore._composite import Composite
 from mstore._errors import (
     ArgumentError,
@@ -73,6 +74,7 @@ __all__ = [
     "ArgumentError",
     "Cache",
     "ChangeSize",
+    "Checkpointer",
     "Composite",
     "ConflictError",
     "CorruptError",

@@ -1,0 +1,6 @@
+sources = files(
+  'backup.cpp',
+  'capture.cpp',
+  'job_history.cpp',
+  'workers.cpp',
+)

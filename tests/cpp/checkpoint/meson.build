@@ -1,0 +1,1 @@
+sources = files('checkpointer_test.cpp')
