@@ -5,9 +5,11 @@ import functools
 import io
 import os
 import sys
+import zipfile
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from record_samples import Attributes, Callback, Config, Mode, Point, Schedule, Steps, listed_values
 from test_format_torch import assert_same, both_containers, rezip, saved  # noqa: F401
@@ -192,6 +194,56 @@ def test_modules_of_other_kinds_and_places(saved):
     assert list(mstore.open_file(saved({"ema": torch.nn.Linear(1, 1)}))) == ["ema/weight", "ema/bias"]
 
 
+@pytest.mark.parametrize("protocol", [2, 4])
+@pytest.mark.filterwarnings("error::mstore.LossWarning")
+def test_the_hooks_of_torchs_own_wrappers_are_followed(saved, protocol):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper, offload_wrapper
+
+    inner = torch.nn.Sequential(checkpoint_wrapper(torch.nn.Linear(2, 2)), torch.nn.BatchNorm1d(2))
+    module = offload_wrapper(torch.nn.Sequential(inner, torch.nn.utils.spectral_norm(torch.nn.Linear(2, 2))))
+    model = mstore.open_file(saved(module, pickle_protocol=protocol))
+    assert_same(
+        {name: model[name].data for name in model if not name.startswith("@")}, dict(module.state_dict().items())
+    )
+
+
+def test_a_compiled_module(saved):
+    compiled = torch.compile(torch.nn.Linear(2, 2), backend="eager")
+    assert_gives_the_state_dict(saved(compiled), compiled)
+
+
+def test_a_quantised_module_is_said_to_have_other_names(saved):
+    module = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(2, 2)))
+    with pytest.warns(mstore.LossWarning, match="quantised layers .* not under their state_dict names"):
+        model = mstore.open_file(saved(module))
+    assert [model[name].tolist() for name in model] == [
+        module[0].weight().int_repr().tolist(),
+        module[0].bias().tolist(),
+    ]
+
+
+@pytest.mark.parametrize("subtree", [None, "ema"])
+def test_a_module_is_converted_to_its_state_dict(saved, tmp_path, subtree):
+    module, out = torch.nn.Linear(2, 2), tmp_path / "m.safetensors"
+    module.register_buffer("cache", torch.ones(1), persistent=False)
+    with pytest.warns(mstore.LossWarning) as caught:
+        mstore.convert(saved({subtree: module} if subtree else module), out, subtree=subtree)
+    said = " ".join(str(warning.message) for warning in caught)
+    assert "which lacks '@args/0/cache'" in said and "--subtree" not in said
+    assert_same(dict(sorted(safetensors.torch.load_file(out).items())), dict(sorted(module.state_dict().items())))
+
+
+def drop_bias(module, state, prefix, metadata):
+    del state[prefix + "bias"]
+
+
+def test_a_hook_that_cannot_be_run_is_named(saved):
+    module = torch.nn.Sequential(torch.nn.Linear(1, 1))
+    module[0].register_state_dict_post_hook(drop_bias)
+    with pytest.warns(mstore.LossWarning, match="without running their state_dict hooks"):
+        assert list(mstore.open_file(saved(module))) == ["0.weight", "0.bias"]
+
+
 def test_torchscript(tmp_path):
     net, path = Net().eval(), tmp_path / "script.pt"
     torch.jit.trace(net.body, torch.ones(3, 2)).save(path)
@@ -250,6 +302,11 @@ def test_calls_that_leave_no_value_are_still_named(saved, cli):
 )
 def test_rare_opcodes(saved, body, expected):
     assert mstore.load_file(rezip(saved(None), {"data.pkl": b"\x80\x02" + body + b"."})) == expected
+
+
+def test_another_compression_is_named(saved):
+    with pytest.raises(mstore.UnsupportedError, match="other than deflate; zip it again"):
+        mstore.open_file(rezip(saved(torch.ones(1)), {}, zipfile.ZIP_BZIP2))
 
 
 def test_cycles(saved):

@@ -18,8 +18,16 @@ namespace {
 struct Losses {
   std::vector<std::string> values;
   std::vector<std::string> composites;
+  /// A module's tensors that its state dict lacks, such as buffers that are not persistent.
+  std::unordered_set<const Value*> unsaved;
   bool nested = false;
 };
+
+/// Other tools load it strictly, so only its state dict is written.
+bool is_module_with_state(const Dict& dict) {
+  const std::optional<RecordView> record = view_record(dict);
+  return record && record->form == Record::Form::module && !record->members.empty();
+}
 
 /// What `for_each_leaf` does not show: composites, empty containers and nesting itself.
 void find_losses(const Value& value, const std::string& name, bool root, Losses& losses) {
@@ -39,7 +47,13 @@ void find_losses(const Value& value, const std::string& name, bool root, Losses&
       if (dict->members.empty() && !root) losses.values.push_back(name);
       if (dict->state_metadata) losses.values.push_back(prefix + "_metadata");
     }
+    const bool is_module = is_module_with_state(*dict);
     for (const Member& member : dict->members) {
+      if (is_module && member.key == Key("@args")) {
+        for_each_leaf(member.value,
+                      [&](const std::string& /*name*/, const Value& leaf) { losses.unsaved.insert(&leaf); });
+        continue;
+      }
       losses.nested |= !root || std::holds_alternative<std::int64_t>(member.key);
       find_losses(member.value, prefix + key_text(member.key), false, losses);
     }
@@ -89,19 +103,25 @@ void OutputFile::publish() {
 std::vector<NamedTensor> flatten_for(std::string_view format, const Value& tree) {
   std::vector<NamedTensor> tensors;
   std::unordered_set<std::string> names;
+  std::vector<std::string> unsaved;
+  Losses losses;
+  find_losses(tree, "", true, losses);
   for_each_leaf(tree, [&](const std::string& name, const Value& leaf) {
     const auto* tensor = leaf.get_if<TensorView>();
     if (tensor == nullptr) return;
+    if (losses.unsaved.contains(&leaf)) return unsaved.push_back(name);
     if (!names.insert(name).second) {
       throw UnsupportedError(cat("two tensors have the flat name ", quote(name), ", which ", format,
                                  " cannot tell apart; rename one, or export to .mstore"));
     }
     tensors.push_back({name, *tensor});
   });
-  Losses losses;
-  find_losses(tree, "", true, losses);
   warn_dropped(format, "values that are not tensors", losses.values);
   warn_dropped(format, "the kind and attributes of the composites", losses.composites);
+  if (!unsaved.empty()) {
+    report_warning(cat("a module is written as its state dict, which lacks ", quote_some(unsaved),
+                       "; a .mstore file keeps those too"));
+  }
   if (losses.nested) {
     const std::string part = likeliest_state_dict(tree);
     report_warning(

@@ -44,6 +44,8 @@ class Rebuilder {
     NodePairs tensors;
     NodePairs modules;
     NodePairs attributes;
+    /// Those that `state_dict` would call last.
+    std::vector<const PickleNode*> hooks;
   };
 
   static constexpr std::uint64_t bytes_per_value = 128;
@@ -108,7 +110,9 @@ class Rebuilder {
   // modules.cpp
   std::optional<ModuleMembers> module_members(const PickleNode& call);
   std::optional<ModuleMembers> script_members(const PickleNode& call);
-  void add_module(const ModuleMembers& members, const std::string& prefix, ModuleParts& parts);
+  /// `saved_prefix` is what `prefix` is in the state dict.
+  void add_module(const ModuleMembers& members, const std::string& prefix, const std::string& saved_prefix,
+                  ModuleParts& parts);
   Made module(const PickleNode& call);
 
   const Pickle& pickle_;
