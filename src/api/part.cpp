@@ -38,7 +38,7 @@ Model part_of(const Model& whole, const std::string& subtree, const Dict& metada
   // The part gets hashes of its own, which would hide any damage. A remote checks all that it fetches.
   if (source->digests() && !source->is_remote()) require_sound(whole, part.widen({}));
 
-  Contents contents{whole.format(), whole.tree({}, subtree), {whole.metadata(), {}}};
+  Contents contents{whole.format(), tree_to_write(whole, subtree), {whole.metadata(), {}}};
   const Value& tree = contents.tree;
   if (!subtree.empty() && tree.get_if<TensorView>() == nullptr && items_of(tree) == nullptr &&
       members_of(tree) == nullptr) {

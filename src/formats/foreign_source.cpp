@@ -13,19 +13,21 @@
 #include "os/eviction.hpp"
 #include "os/gathered_reads.hpp"
 #include "tensor/footprint.hpp"
+#include "tree/decoder.hpp"
+#include "tree/subtree.hpp"
 
 namespace mstore {
 namespace {
 
 class PartOfFile final : public ByteReader {
  public:
-  PartOfFile(const os::File& file, std::uint64_t start) : file_(file), start_(start) {}
+  PartOfFile(const InputFile& input, std::uint64_t start) : input_(input), start_(start) {}
   void read(std::uint64_t offset, std::span<std::byte> out) const override {
-    file_.read(start_ + offset, out);
+    input_.file()->read(start_ + offset, out);
   }
 
  private:
-  const os::File& file_;
+  const InputFile& input_;
   std::uint64_t start_;
 };
 
@@ -57,7 +59,7 @@ class ForeignSource final : public Source {
   StorageData data(std::uint32_t storage) const override {
     const Home home = inputs_.reading() == Reading::unmapped ? home_of(storage) : Home();
     if (home.input == nullptr) return storages_[storage];
-    return {storages_[storage].size, nullptr, std::make_shared<PartOfFile>(home.input->file(), home.offset)};
+    return {storages_[storage].size, nullptr, std::make_shared<PartOfFile>(*home.input, home.offset)};
   }
 
   Digest id() const override {
@@ -77,6 +79,12 @@ class ForeignSource final : public Source {
     Sizes sizes;
     for (const StorageData& storage : storages_) sizes.stored_bytes += storage.size;
     return sizes;
+  }
+
+  /// Whether a view of it needs a copy, though the others are mapped.
+  bool must_be_copied(std::uint32_t storage) const {
+    const StorageData& data = storages_[storage];
+    return data.reader || reinterpret_cast<std::uintptr_t>(data.address) % alignments_[storage] != 0;
   }
 
   bool checksummed() const { return contents_.checksummed; }
@@ -133,8 +141,10 @@ class ForeignSource final : public Source {
     std::size_t entry = 0;
     for_each_tensor(contents_.tree, [&](const TensorView& tensor) {
       const std::uint32_t storage = description_.tensors[description_.entries[entry++].tensor()].storage();
-      const StoredMember* member = inputs_.member_at(address_in_input(tensor));
-      if (member != nullptr && wanted[storage]) users.emplace(member, storage);
+      if (!wanted[storage]) return;
+      for (const std::byte* address : addresses_in_input(tensor)) {
+        if (const StoredMember* member = inputs_.member_at(address)) users.emplace(member, storage);
+      }
     });
     return users;
   }
@@ -146,29 +156,34 @@ class ForeignSource final : public Source {
     const Stretch whole = home.input->bytes();
     if (mode() == Mode::readonly) return home.input->buffer(whole.substr(home.offset));
     std::shared_ptr<os::Mapping>& mapping = private_mappings_[home.input];
-    if (!mapping) mapping = os::Mapping::of(home.input->file(), whole.size(), os::Access::copy_on_write);
+    if (!mapping) mapping = os::Mapping::of(*home.input->file(), whole.size(), os::Access::copy_on_write);
     return {mapping, mapping->data() + home.offset};
   }
 
   /// For a model that was made from another's tensors.
   Buffer borrow(std::uint32_t storage) {
     const StorageData& data = storages_[storage];
-    if (mode() != Mode::readonly || data.reader ||
-        reinterpret_cast<std::uintptr_t>(data.address) % alignments_[storage] != 0)
-      return {};
+    if (mode() != Mode::readonly || must_be_copied(storage)) return {};
     if (!lender_) lender_ = std::make_shared<Value>(contents_.tree);
     return {lender_, const_cast<std::byte*>(data.address)};
   }
 
   void fill(std::span<const Read> reads) const override {
     os::GatheredReads gathered;
+    const InputFile* input = nullptr;
+    std::shared_ptr<const os::File> file;
     for (const auto& [storage, offset, out] : reads) {
       const Home home = home_of(storage);
       if (home.input == nullptr) {
         storages_[storage].read(offset, out);
-      } else {
-        gathered.add(home.input->file(), home.offset + offset, out);
+        continue;
       }
+      if (home.input != input) {
+        gathered.flush();
+        input = home.input;
+        file = input->file();
+      }
+      gathered.add(*file, home.offset + offset, out);
     }
     gathered.flush();
   }
@@ -185,7 +200,7 @@ class ForeignSource final : public Source {
       // Parsing, converting and inflating have mapped pages too, and those would stay in the cache.
       if (inputs_.reading() == Reading::mapped)
         os::page_out(std::array{std::span(input.bytes().begin_address(), input.bytes().size())});
-      input.file().drop_cache(0, input.bytes().size());
+      input.file()->drop_cache(0, input.bytes().size());
     }
   }
 
@@ -216,6 +231,18 @@ class ForeignSource final : public Source {
   /// Keeps what `borrow` has given alive.
   std::shared_ptr<const Value> lender_;
   mutable Guarded<std::optional<Digest>> id_;
+};
+
+/// Keeps its source open.
+class StreamedStorage final : public ByteReader {
+ public:
+  StreamedStorage(std::shared_ptr<const Source> source, std::uint32_t storage)
+      : source_(std::move(source)), data_(source_->data(storage)) {}
+  void read(std::uint64_t offset, std::span<std::byte> out) const override { data_.read(offset, out); }
+
+ private:
+  std::shared_ptr<const Source> source_;
+  StorageData data_;
 };
 
 /// Views can name a file's bytes any number of times, and those that are converted or have gaps cost as much
@@ -251,6 +278,30 @@ std::shared_ptr<Source> make_foreign_source(Inputs inputs, Contents contents, co
   } catch (const ArgumentError& error) {
     throw FormatError(cat("cannot read ", quote(origin), ": ", error.what()));
   }
+}
+
+Value tree_to_write(const Model& model, const std::string& subtree) {
+  const std::shared_ptr<Source>& source = ModelAccess::source(model);
+  const auto* foreign = dynamic_cast<const ForeignSource*>(source.get());
+  // Tensors that may have been written to are those in memory.
+  if (foreign == nullptr || source->mode() != Mode::readonly) return model.tree({}, subtree);
+  const Description& description = source->description();
+  std::map<std::uint32_t, std::shared_ptr<const ByteReader>> readers;
+  const auto leaf = [&](std::uint32_t entry) -> Value {
+    const TensorRecord record = description.tensor(description.entry(entry).tensor());
+    const fb::Storage& storage = description.storage(record.storage);
+    if (!foreign->must_be_copied(record.storage) || storage.tensors() > 1 ||
+        record.nbytes != storage.size() || !is_contiguous(record.shape, record.strides))
+      return source->view(entry);
+    std::shared_ptr<const ByteReader>& reader = readers[record.storage];
+    if (!reader) reader = std::make_shared<StreamedStorage>(source, record.storage);
+    TensorView tensor =
+        TensorView::deferred(record.dtype, {record.shape.begin(), record.shape.end()}, reader);
+    tensor.set_traits(traits_from(description.entry(entry).traits()));
+    return tensor;
+  };
+  const Subtree part(description, subtree);
+  return part.cut_from(decode_tree(description, part.widen({}), leaf));
 }
 
 bool is_checksummed_foreign(const Source& source) {

@@ -12,6 +12,10 @@ namespace mstore {
 std::shared_ptr<Source> make_foreign_source(Inputs inputs, Contents contents, const std::string& origin,
                                             Mode mode);
 
+/// As `Model::tree`, except that a tensor that would be copied into memory is deferred, to be read as it is
+/// written out.
+Value tree_to_write(const Model& model, const std::string& subtree = "");
+
 /// Whether it is foreign, and its `check` would notice a changed value.
 bool is_checksummed_foreign(const Source& source);
 

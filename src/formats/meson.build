@@ -1,4 +1,10 @@
 sources = files(
+  'dcp/metadata.cpp',
+  'dcp/mosaic.cpp',
+  'dcp/nesting.cpp',
+  'dcp/part_files.cpp',
+  'dcp/rank_shards.cpp',
+  'dcp/reader.cpp',
   'folder/attached_file.cpp',
   'folder/file_filter.cpp',
   'folder/layout.cpp',
@@ -15,6 +21,7 @@ sources = files(
   'gguf/writer.cpp',
   'impostors.cpp',
   'io/checkpoint_names.cpp',
+  'io/held_file.cpp',
   'io/input.cpp',
   'io/json.cpp',
   'io/output.cpp',

@@ -2,8 +2,11 @@
 
 #include <algorithm>
 
+#include "base/report.hpp"
 #include "base/text.hpp"
 #include "formats/bigdl/format.hpp"
+#include "formats/dcp/dcp.hpp"
+#include "formats/dcp/rank_shards.hpp"
 #include "formats/folder/shard_index.hpp"
 #include "formats/gguf/gguf.hpp"
 #include "formats/impostors.hpp"
@@ -17,7 +20,9 @@
 namespace mstore {
 namespace {
 
-std::string what_it_is(Stretch bytes) {
+std::string what_it_is(const InputFile& input) {
+  const Stretch bytes = input.bytes();
+  if (dcp::is_part_name(input.path())) return std::string(dcp::lone_part_advice);
   if (const std::optional<std::string> answer = failed_download(bytes)) return *answer;
   if (const std::optional<std::string> answer = other_kind_of_file(bytes)) return *answer;
   std::vector<std::string> names = {"mstore"};
@@ -56,6 +61,7 @@ std::span<const Format> formats() {
       {"bigdl", {".bigdl"}, bigdl::recognise, bigdl::read},
       {"npz", {".npz"}, npz::recognise, npz::read, npz::write},
       {"npy", {".npy"}, npy::recognise, npy::read, npy::write},
+      {"dcp", {}, dcp::recognise, dcp::read},
   };
   return all;
 }
@@ -74,9 +80,16 @@ const Format* format_of(Stretch bytes) {
 }
 
 Contents read_shard(const InputFile& input, Inputs& inputs) {
-  const Format* format = format_of(input.bytes());
-  if (format == nullptr) input.fail(what_it_is(input.bytes()));
-  return naming_file(input.path(), [&] { return format->read(input, inputs); });
+  const std::uint64_t start = dcp::pass_nameless_values(input);
+  const Format* format = format_of(input.bytes().substr(start));
+  if (format == nullptr) input.fail(what_it_is(input));
+  Contents contents = naming_file(input.path(), [&] {
+    return start > 0 ? safetensors::read_from(input, start) : format->read(input, inputs);
+  });
+  if (dcp::is_part_name(input.path()))
+    report_warning(cat(quote(input.path()), " is read alone, and ", dcp::lone_part_advice));
+  if (format->name == "safetensors") dcp::name_lone_shard(input.path(), contents);
+  return contents;
 }
 
 Contents read_foreign(const InputFile& input, Inputs& inputs) {

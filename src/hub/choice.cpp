@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <map>
+#include <ranges>
 #include <vector>
 
 #include "base/report.hpp"
@@ -35,7 +36,9 @@ bool is_bookkeeping(const std::string& path) {
 std::string subfolder_in(const Listing& listing, const std::string& subtree) {
   std::string folder = subtree.ends_with('/') ? subtree : subtree + "/";
   const bool has_weights = std::ranges::any_of(listing.files, [&](const auto& file) {
-    return file.first.starts_with(folder) && role_by_name(file.first).kind == FileRole::Kind::weights;
+    if (!file.first.starts_with(folder)) return false;
+    const FileRole::Kind kind = role_by_name(file.first).kind;
+    return kind == FileRole::Kind::weights || kind == FileRole::Kind::checkpoint_part;
   });
   return has_weights ? folder : "";
 }
@@ -53,12 +56,13 @@ class Chooser {
       taken_.insert(path);
       const FileRole role = roles_[path] = role_by_name(path);
       if (role.kind == FileRole::Kind::weights) weights_[folder_of(path)].push_back(path);
+      if (role.kind == FileRole::Kind::checkpoint_part) checkpoints_.emplace(folder_of(path), path);
     }
     filter_.require_exclusions_matched(origin_);
   }
 
   Choice run() {
-    if (weights_.empty()) promote();
+    if (weights_.empty() && !take_checkpoints()) promote();
     if (!filter_.selects()) drop_other_copies();
     for (const auto& [folder, paths] : weights_) take_weights(folder, paths);
     Paths left_out;
@@ -93,6 +97,24 @@ class Chooser {
     std::size_t best = SIZE_MAX;
     for (const std::string& path : paths) best = std::min(best, WeightsName::of(path).format);
     return best;
+  }
+
+  /// With no sure weights, those of torch.distributed.checkpoint serve. Of several, none comes unasked.
+  bool take_checkpoints() {
+    const bool has_model_on_top = std::ranges::any_of(roles_, [&](const auto& file) {
+      return file.second.kind == FileRole::Kind::possible_weights && folder_of(file.first).empty() &&
+             is_large(file.first);
+    });
+    if (checkpoints_.empty() || (has_model_on_top && !checkpoints_.contains(""))) return false;
+    if (checkpoints_.size() > 1 && !filter_.selects()) {
+      const auto rivals = std::views::values(checkpoints_);
+      refuse_rivals(origin_, {rivals.begin(), rivals.end()});
+    }
+    for (const auto& [path, role] : roles_) {
+      if (role.is_of_checkpoint()) chosen_.insert(path);
+    }
+    has_possible_weights_ = true;
+    return true;
   }
 
   /// With no sure weights, the import looks inside the possible ones. Of those that are large, one comes.
@@ -184,6 +206,8 @@ class Chooser {
     const std::size_t onnx = path.rfind(".onnx");
     if (onnx != std::string::npos && files_.contains(path.substr(0, onnx) + ".onnx")) return false;
     if (filter_.selects()) return true;
+    // A checkpoint comes whole or not at all.
+    if (role.is_of_checkpoint() && checkpoints_.contains(folder_of(path))) return false;
     // "best.pt" beside "best.safetensors" is the same weights again.
     if (role.kind == FileRole::Kind::possible_weights && taken_stems_.contains(weights_stem(path)))
       return false;
@@ -201,6 +225,8 @@ class Chooser {
   std::map<std::string, FileRole> roles_;
   /// By folder, as "" or "unet/".
   std::map<std::string, Paths> weights_;
+  /// The first file of pieces, by folder.
+  std::map<std::string, std::string> checkpoints_;
   std::set<std::string> dropped_;
   std::set<std::string> onnx_folders_;
   std::set<std::string> taken_stems_;

@@ -13,6 +13,7 @@ import torch
 import transformers
 
 import mstore
+import mstore.transformers
 
 pytestmark = pytest.mark.filterwarnings("ignore:skipped in")
 SHARDED = {"max_shard_size": "1KB"}
@@ -165,6 +166,19 @@ def test_a_folder_and_its_export_give_the_librarys_weights(store, tmp_path, libr
     torch.testing.assert_close(library.load(tmp_path / "out", **options).state_dict(), expected, rtol=0, atol=0)
 
 
+def test_a_variant_that_rewrote_the_configurations_dtype(store, tmp_path):
+    default = Transformers.new()
+    default.save_pretrained(tmp_path / "in")
+    Transformers.new().half().save_pretrained(tmp_path / "in", variant="fp16")
+    store.import_model(tmp_path / "in", "m")
+    stored = mstore.transformers.from_pretrained(store, "m")
+    torch.testing.assert_close(stored.state_dict(), default.state_dict(), rtol=0, atol=0)
+    with pytest.warns(mstore.transformers.LoadWarning, match="copied"):
+        cast = mstore.transformers.from_pretrained(store, "m", dtype="auto")
+    assert cast.dtype == torch.float16
+    torch.testing.assert_close(cast.state_dict(), Transformers.load(tmp_path / "in").state_dict(), rtol=0, atol=0)
+
+
 def test_a_pipeline_and_one_of_its_components(store, tmp_path):
     import diffusers
 
@@ -314,5 +328,21 @@ def test_a_configuration_is_read_as_python_reads_it(tmp_path):
     (folder / "config.json").write_text(text)
     assert list(mstore.open_file(folder)) == ["other.safetensors"]
     (folder / "config.json").write_text(text[:-1] + ",}")
-    with pytest.warns(mstore.LossWarning, match="config.json.*bad JSON.*is not followed"):
+    with pytest.warns(mstore.LossWarning, match=r"config.json.*bad JSON.*is not followed"):
         assert list(mstore.open_file(folder)) == ["model.safetensors"]
+
+
+def test_weights_with_an_unusual_extension_are_pointed_out(tmp_path):
+    (tmp_path / "args.yaml").write_text("lr: 1")
+    torch.save({"w": torch.ones(1)}, tmp_path / "model_best.pth.tar")
+    with pytest.raises(mstore.FormatError, match=r"'model_best.pth.tar' is a model .* name the file itself"):
+        mstore.open_file(tmp_path)
+
+
+def test_a_subfolder_named_like_a_key_beside_it(tmp_path, store):
+    (tmp_path / "in/v").mkdir(parents=True)
+    for folder in "in", "in/v":
+        stray(tmp_path / folder / "model.safetensors")
+    with pytest.raises(mstore.UnsupportedError, match=r"in/v/' has the name of a key .* exclude it"):
+        store.import_model(tmp_path / "in", "m")
+    assert list(store.load(store.import_model(tmp_path / "in", "m", exclude="v"))) == ["v"]

@@ -170,6 +170,16 @@ def test_pickled_objects_are_named_and_hide_nothing(store, tmp_path):
             assert list(exported) == ["a/bytes"]
 
 
+@pytest.mark.parametrize("method", [zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_a_member_in_another_compression_hides_nothing(tmp_path, method):
+    np.savez(path := tmp_path / "m.npz", a=np.ones(2))
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("packed.npy", archive.read("a.npy"), method)
+    assert list(np.load(path)) == ["a", "packed"]
+    with pytest.warns(mstore.LossWarning, match="skipped in .*'packed'.* other than deflate"):
+        assert {name: array.tolist() for name, array in mstore.load_file(path).items()} == {"a": [1, 1]}
+
+
 def test_bfloat16_as_numpy_saves_it(tmp_path):
     np.savez(tmp_path / "a.npz", w=(array := np.array([1.5, -2], ml_dtypes.bfloat16)))
     assert_same(mstore.load_file(tmp_path / "a.npz")["w"], array)

@@ -89,7 +89,7 @@ class WeightReader {
     if (made.dtype) {
       const Stretch stored = take(count * info(*made.dtype).size(), "a storage");
       made.elements = allocate(stored.size(), true);
-      input_.file().read(input_.offset_of(stored.begin_address()), {made.elements.data, made.elements.size});
+      input_.file()->read(input_.offset_of(stored.begin_address()), {made.elements.data, made.elements.size});
       apply({.swap_bytes = true}, *made.dtype, {made.elements.data, made.elements.size});
       return made;
     }

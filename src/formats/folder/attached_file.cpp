@@ -9,30 +9,15 @@ constexpr std::uint64_t largest_read_at_once = 1 << 20;
 /// A folder may have more large files than a process may have open.
 constexpr std::size_t most_kept_open = 64;
 
-class KeptOpenFile final : public ByteReader {
+class WholeFile final : public ByteReader {
  public:
-  explicit KeptOpenFile(os::File file) : file_(std::move(file)) {}
-  void read(std::uint64_t offset, std::span<std::byte> out) const override { file_.read(offset, out); }
-
- private:
-  os::File file_;
-};
-
-class ReopenedFile final : public ByteReader {
- public:
-  explicit ReopenedFile(const os::File& file) : path_(file.path()), status_(file.status()) {}
-
+  explicit WholeFile(HeldFile file) : file_(std::move(file)) {}
   void read(std::uint64_t offset, std::span<std::byte> out) const override {
-    const os::File file = os::File::open(path_);
-    // A new file may get a deleted one's inode.
-    if (const os::Status now = file.status(); !now.same_file(status_) || now.modified != status_.modified)
-      throw CorruptError(cat(quote(path_), " was changed while its model was open; open the model again"));
-    file.read(offset, out);
+    file_.open()->read(offset, out);
   }
 
  private:
-  std::string path_;
-  os::Status status_;
+  HeldFile file_;
 };
 
 }  // namespace
@@ -47,11 +32,9 @@ AttachedFile::AttachedFile(const std::string& path, Reading reading, std::size_t
   } else if (reading == Reading::mapped) {
     const auto mapping = os::Mapping::of(file, length, os::Access::read_only);
     bytes_ = Bytes(text_of(mapping->bytes()), mapping);
-  } else if (descriptors < most_kept_open) {
-    ++descriptors;
-    bytes_ = StorageData{length, nullptr, std::make_shared<KeptOpenFile>(std::move(file))};
   } else {
-    bytes_ = StorageData{length, nullptr, std::make_shared<ReopenedFile>(file)};
+    const Holding holding = descriptors++ < most_kept_open ? Holding::open : Holding::by_name;
+    bytes_ = StorageData{length, nullptr, std::make_shared<WholeFile>(HeldFile(std::move(file), holding))};
   }
 }
 

@@ -29,15 +29,15 @@ struct WeightSet {
   int claim = 3;
 
   bool lacks_index() const {
-    return !name.is_index && name.parts > 1 && formats()[name.format].name != "gguf";
+    return !name.is_index && name.parts > 1 && !name.is_rank_shard && formats()[name.format].name != "gguf";
   }
 };
 
 auto rank_among_copies(const WeightSet& set) {
   // transformers prefers one file to an index. diffusers does the reverse, as must a name of no library's.
   const bool preferred = set.name.is_index != (set.name.library() == Library::transformers);
-  return std::tuple(set.lacks_index(), set.claim, set.name.format, set.name.stem != set.name.base(),
-                    set.name.library() == Library::none, !preferred);
+  return std::tuple(set.lacks_index(), set.name.is_rank_shard, set.claim, set.name.format,
+                    set.name.stem != set.name.base(), set.name.library() == Library::none, !preferred);
 }
 
 auto rank_among_models(const WeightSet& set) {
@@ -58,7 +58,7 @@ class FolderChooser {
   WeightChoice run(const std::vector<std::string>& paths, bool others) {
     gather(paths);
     const bool is_side = others && is_side_folder(view_, folder_);
-    if (is_side && has_several_leading_sets()) return {.skipped = paths};
+    if ((is_side && has_several_leading_sets()) || (others && was_consolidated())) return {.skipped = paths};
     if (sets_.size() > 1) weigh_claims();
     for (WeightSet& set : sets_) copies_[set.identity].push_back(&set);
 
@@ -86,7 +86,7 @@ class FolderChooser {
   using Sets = std::vector<WeightSet*>;
 
   void gather(const std::vector<std::string>& paths) {
-    std::map<std::tuple<std::string, std::size_t, std::uint64_t>, std::size_t> places;
+    std::map<std::tuple<std::string, std::size_t, std::uint64_t, bool>, std::size_t> places;
     std::set<std::string> stems;
     // An index comes before its shards.
     for (const bool indexes : {true, false}) {
@@ -94,12 +94,13 @@ class FolderChooser {
         WeightsName name = WeightsName::of(path);
         if (name.is_index != indexes) continue;
         stems.insert(name.stem);
-        const auto index = places.find({name.stem, name.format, 0});
+        const auto index = places.find({name.stem, name.format, 0, name.is_rank_shard});
         const bool has_index = name.parts > 0 && index != places.end();
         const std::size_t place =
             has_index ? index->second
             : name.is_index || name.parts > 0
-                ? places.try_emplace({name.stem, name.format, name.parts}, sets_.size()).first->second
+                ? places.try_emplace({name.stem, name.format, name.parts, name.is_rank_shard}, sets_.size())
+                      .first->second
                 : sets_.size();
         if (place == sets_.size()) sets_.push_back({std::move(name)});
         sets_[place].files.push_back(path);
@@ -111,8 +112,15 @@ class FolderChooser {
   bool has_several_leading_sets() const {
     std::map<std::size_t, std::size_t> counts;
     for (const WeightSet& set : sets_)
-      counts[role_by_name(set.files[0]).rank] += set.lacks_index() ? set.files.size() : 1;
+      counts[role_by_name(set.files[0]).rank] +=
+          set.lacks_index() || set.name.is_rank_shard ? set.files.size() : 1;
     return counts.begin()->second > 1;
+  }
+
+  /// torch leaves the ranks' shards in this folder once it has joined them in the one above.
+  bool was_consolidated() const {
+    return ("/" + folder_).ends_with("/sharded/") &&
+           std::ranges::all_of(sets_, [](const WeightSet& set) { return set.name.is_rank_shard; });
   }
 
   /// Empty if it is malformed, which matters here only if it may name the weights.
@@ -238,7 +246,8 @@ class FolderChooser {
     tied = least(tied, [&](const WeightSet& set) { return view_.filter.position_of(set.files[0]); });
     // Opening a split file that lacks a part says so, and the other may be that part under a wrong name.
     for (WeightSet* set : tied) {
-      if (!set->lacks_index() && set->files.size() < set->name.parts) return {set};
+      if (!set->lacks_index() && !set->name.is_rank_shard && set->files.size() < set->name.parts)
+        return {set};
     }
     WeightSet* plainest =
         *std::ranges::min_element(tied, {}, [](const WeightSet* set) { return set->name.stem.size(); });

@@ -4,6 +4,8 @@
 #include <charconv>
 
 #include "base/text.hpp"
+#include "formats/dcp/dcp.hpp"
+#include "formats/dcp/rank_shards.hpp"
 #include "formats/folder/layout.hpp"
 #include "formats/impostors.hpp"
 #include "formats/registry.hpp"
@@ -56,6 +58,8 @@ FileRole guess_role(const std::string& path, bool may_look_inside) {
   using Kind = FileRole::Kind;
   const std::string_view name = std::string_view(path).substr(path.rfind('/') + 1);
   const std::string file = without_index_suffix(name);
+  if (dcp::is_part_name(name)) return {Kind::checkpoint_part};
+  if (dcp::is_metadata_name(name)) return {Kind::checkpoint_metadata};
   // transformers' Trainer keeps these pickles beside the weights.
   for (const std::string_view helper :
        {"training_args.", "optimizer.", "scheduler.", "scaler.", "rng_state"}) {
@@ -94,6 +98,12 @@ WeightsName WeightsName::of(std::string_view path) {
   parsed.extension = file.substr(parsed.stem.size());
   if (const Format* format = format_for_extension(parsed.extension))
     parsed.format = static_cast<std::size_t>(format - formats().data());
+  if (const std::optional<dcp::RankShardName> shard = dcp::RankShardName::of(name)) {
+    parsed.stem = "model";
+    parsed.parts = shard->files;
+    parsed.is_rank_shard = true;
+    return parsed;
+  }
 
   // "-00001-of-00002" comes before a variant or after it.
   const std::size_t of = parsed.stem.rfind("-of-");

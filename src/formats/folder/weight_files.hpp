@@ -19,7 +19,12 @@ struct FileRole {
     unreadable,
     /// Such as "stats.npz" or "best.pt": the weights if there are no others, and otherwise attached.
     possible_weights,
+    /// Of a torch.distributed.checkpoint: the weights if there are no sure ones, and otherwise attached.
+    checkpoint_metadata,
+    checkpoint_part,
   };
+
+  bool is_of_checkpoint() const { return kind == Kind::checkpoint_metadata || kind == Kind::checkpoint_part; }
 
   Kind kind = Kind::other;
   /// Lower is preferred.
@@ -56,6 +61,8 @@ struct WeightsName {
   bool is_index = false;
   /// How many shards or parts there are, if it is named as one.
   std::uint64_t parts = 0;
+  /// It holds one rank's pieces of the tensors of such a shard.
+  bool is_rank_shard = false;
 };
 
 /// The parts of one model may mix safetensors and PyTorch. Weights in any other format are a conversion.

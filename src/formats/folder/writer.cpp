@@ -9,6 +9,7 @@
 #include "formats/folder/layout.hpp"
 #include "formats/folder/shard_index.hpp"
 #include "formats/folder/weight_files.hpp"
+#include "formats/foreign_source.hpp"
 #include "formats/gguf/gguf.hpp"
 #include "formats/io/checkpoint_names.hpp"
 #include "formats/onnx/onnx.hpp"
@@ -27,7 +28,7 @@ class FolderWriter {
   std::vector<std::string> run() {
     const Dict metadata = model_.metadata();
     FolderLayout layout = FolderLayout::from(metadata);
-    Value tree = model_.tree();
+    Value tree = tree_to_write(model_);
     for (const std::string& name : model_.file_names()) files_.insert(name);
     try {
       made_ = file_system_.make_directories(root_);

@@ -4,6 +4,7 @@
 
 #include "base/report.hpp"
 #include "formats/folder/layout.hpp"
+#include "formats/foreign_source.hpp"
 #include "formats/gguf/blocks.hpp"
 #include "formats/gguf/gguf.hpp"
 #include "formats/gguf/metadata.hpp"
@@ -171,7 +172,7 @@ void write_tree(const std::string& path, Value tree, const Dict& metadata) {
 
 std::vector<std::string> write(const Model& model, const std::string& path) {
   warn_dropped("a GGUF file", "attached files (a folder can)", model.file_names());
-  write_tree(path, model.tree(), model.metadata());
+  write_tree(path, tree_to_write(model), model.metadata());
   return {path};
 }
 

@@ -137,8 +137,8 @@ class CheckpointRecipe {
       const TensorView* kept = tensor(tie.value.as<std::string>());
       // A derived version may have parted them.
       if (alias != nullptr && kept != nullptr && alias->data() == kept->data() &&
-          alias->dtype() == kept->dtype() && alias->shape() == kept->shape() &&
-          alias->strides() == kept->strides())
+          alias->reader() == kept->reader() && alias->dtype() == kept->dtype() &&
+          alias->shape() == kept->shape() && alias->strides() == kept->strides())
         names.insert(key_text(tie.key));
     }
     return names;

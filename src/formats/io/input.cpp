@@ -8,10 +8,11 @@
 namespace mstore {
 namespace {
 
-struct ConvertedInput final : ByteReader {
+struct ConvertedInput final : DerivedInput {
   ConvertedInput(const std::byte* original, TensorView deferred)
       : address(original), values(std::move(deferred)) {}
   void read(std::uint64_t offset, std::span<std::byte> out) const override { values.read(offset, out); }
+  std::vector<const std::byte*> addresses() const override { return {address}; }
 
   const std::byte* address;
   TensorView values;
@@ -23,9 +24,9 @@ bool starts_by(Stretch bytes, const std::byte* address) {
 
 }  // namespace
 
-InputFile::InputFile(os::File file, Reading reading) : file_(std::make_shared<os::File>(std::move(file))) {
+InputFile::InputFile(os::File file, Reading reading, Holding holding) : file_(std::move(file), holding) {
   if (reading == Reading::mapped) {
-    auto mapping = os::Mapping::of(*file_, file_->status().size, os::Access::read_only);
+    auto mapping = os::Mapping::of(*file_.open(), file_.size(), os::Access::read_only);
     bytes_ = text_of(mapping->bytes());
     owner_ = std::move(mapping);
   } else {
@@ -54,12 +55,12 @@ Buffer InputFile::buffer(Stretch part) const {
   return {owner_, const_cast<std::byte*>(part.begin_address()), part.size()};
 }
 
-void InputFile::forget_what_was_read() {
+void InputFile::forget_what_was_read() const {
   if (unmapped_ != nullptr) unmapped_->forget();
 }
 
-const InputFile& Inputs::add(os::File file) {
-  const InputFile& input = files_.emplace_back(std::move(file), reading_);
+const InputFile& Inputs::add(os::File file, Holding holding) {
+  const InputFile& input = files_.emplace_back(std::move(file), reading_, holding);
   if (!input.bytes().empty()) files_by_end_.emplace(input.bytes().end_address(), &input);
   return input;
 }
@@ -70,7 +71,7 @@ void Inputs::add_member(StoredMember member) {
 }
 
 void Inputs::forget_what_was_read() {
-  for (InputFile& input : files_) input.forget_what_was_read();
+  for (const InputFile& input : files_) input.forget_what_was_read();
 }
 
 std::vector<const StoredMember*> Inputs::members() const {
@@ -100,9 +101,9 @@ TensorView converted_input(const TensorView& tensor, Conversion conversion) {
                               std::make_shared<ConvertedInput>(tensor.data(), std::move(values)));
 }
 
-const std::byte* address_in_input(const TensorView& tensor) {
-  const auto* converted = dynamic_cast<const ConvertedInput*>(tensor.reader().get());
-  return converted != nullptr ? converted->address : tensor.data();
+std::vector<const std::byte*> addresses_in_input(const TensorView& tensor) {
+  const auto* derived = dynamic_cast<const DerivedInput*>(tensor.reader().get());
+  return derived != nullptr ? derived->addresses() : std::vector{tensor.data()};
 }
 
 void for_each_tensor(const Value& tree, const std::function<void(const TensorView&)>& visit) {

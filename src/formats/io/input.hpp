@@ -21,10 +21,10 @@ enum class Reading : std::uint8_t { mapped, unmapped };
 /// A foreign file.
 class InputFile {
  public:
-  explicit InputFile(os::File file, Reading reading = Reading::unmapped);
+  explicit InputFile(os::File file, Reading reading = Reading::unmapped, Holding holding = Holding::open);
 
-  const os::File& file() const { return *file_; }
-  const std::string& path() const { return file_->path(); }
+  std::shared_ptr<const os::File> file() const { return file_.open(); }
+  const std::string& path() const { return file_.path(); }
   Stretch bytes() const { return bytes_; }
   std::uint64_t offset_of(const std::byte* address) const {
     return static_cast<std::uint64_t>(address - bytes_.begin_address());
@@ -38,10 +38,10 @@ class InputFile {
   /// Unless the file is mapped, only `TensorView::read` can reach its bytes.
   Buffer buffer(Stretch part) const;
   /// Frees what `Stretch::read` has kept.
-  void forget_what_was_read();
+  void forget_what_was_read() const;
 
  private:
-  std::shared_ptr<const os::File> file_;
+  HeldFile file_;
   /// The mapping, or else `unmapped_`.
   std::shared_ptr<const void> owner_;
   UnmappedFile* unmapped_ = nullptr;
@@ -62,7 +62,7 @@ class Inputs {
   explicit Inputs(Reading reading = Reading::unmapped) : reading_(reading) {}
 
   Reading reading() const { return reading_; }
-  const InputFile& add(os::File file);
+  const InputFile& add(os::File file, Holding holding = Holding::open);
   const InputFile& open(const std::string& path) { return add(os::File::open(path)); }
   void add_member(StoredMember member);
   /// Once every file is parsed.
@@ -93,10 +93,16 @@ struct Contents {
   std::map<std::string, StorageData> unread_files;
 };
 
-/// `tensor` with its values converted as they are read. `address_in_input` still finds it.
+/// The reader of a tensor that is made from bytes in the inputs.
+class DerivedInput : public ByteReader {
+ public:
+  virtual std::vector<const std::byte*> addresses() const = 0;
+};
+
+/// `tensor` with its values converted as they are read.
 TensorView converted_input(const TensorView& tensor, Conversion conversion);
 /// Where a reader found a tensor's bytes. Null if they are inflated as they are read.
-const std::byte* address_in_input(const TensorView& tensor);
+std::vector<const std::byte*> addresses_in_input(const TensorView& tensor);
 
 /// In the order of a model's entries. Unlike `for_each_leaf` it builds no names, whose length is not checked
 /// yet.

@@ -10,9 +10,8 @@
 
 namespace mstore {
 
-UnmappedFile::UnmappedFile(std::shared_ptr<const os::File> file)
-    : file_(std::move(file)),
-      addresses_(os::Mapping::reserve(file_->status().size, 0, os::Access::read_only)) {
+UnmappedFile::UnmappedFile(HeldFile file)
+    : file_(std::move(file)), addresses_(os::Mapping::reserve(file_.size(), 0, os::Access::read_only)) {
   // Left readable, they would pass for a file of zeros.
   if (::mprotect(addresses_->data(), addresses_->size(), PROT_NONE) != 0) throw std::bad_alloc();
 }
@@ -22,7 +21,7 @@ std::string_view UnmappedFile::addresses() const {
 }
 
 void UnmappedFile::fetch(const std::byte* address, std::span<std::byte> out) const {
-  file_->read(static_cast<std::uint64_t>(address - addresses_->data()), out);
+  file_.open()->read(static_cast<std::uint64_t>(address - addresses_->data()), out);
 }
 
 std::string_view UnmappedFile::read(std::string_view part) {
@@ -36,7 +35,7 @@ std::string_view UnmappedFile::read(std::string_view part) {
   constexpr std::uint64_t block = 4096;
   const std::uint64_t start = round_down(offset, block);
   std::string bytes(std::min(round_up(offset + part.size(), block), addresses_->size()) - start, '\0');
-  file_->read(start, std::as_writable_bytes(std::span(bytes)));
+  file_.open()->read(start, std::as_writable_bytes(std::span(bytes)));
   // Those that start within it would hide it.
   windows_.erase(windows_.lower_bound(start), windows_.lower_bound(start + bytes.size()));
   const std::string_view window = windows_[start] = kept_.emplace_back(std::move(bytes));

@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 
+#include "formats/io/held_file.hpp"
 #include "os/mapping.hpp"
 #include "tensor/backing.hpp"
 
@@ -15,7 +16,7 @@ namespace mstore {
 /// its bytes has an address all the same, at which nothing can be read.
 class UnmappedFile final : public Backing {
  public:
-  explicit UnmappedFile(std::shared_ptr<const os::File> file);
+  explicit UnmappedFile(HeldFile file);
 
   std::string_view addresses() const;
   void fetch(const std::byte* address, std::span<std::byte> out) const override;
@@ -25,7 +26,7 @@ class UnmappedFile final : public Backing {
   void forget();
 
  private:
-  std::shared_ptr<const os::File> file_;
+  HeldFile file_;
   std::shared_ptr<os::Mapping> addresses_;
   std::deque<std::string> kept_;
   /// What was last read from each offset.

@@ -206,6 +206,7 @@ class ArchiveReader {
     for (const char* name : {"data.npy", "indices.npy", "shape.npy", "format.npy"}) {
       if (!folder.contains(name)) return {};
     }
+    if (!std::ranges::all_of(folder, [](const auto& member) { return member.second->readable; })) return {};
     // MXNet writes a malformed header here, so only its length is used.
     const zip::Entry& entry = *folder.at("format.npy");
     const std::uint64_t start = npy::data_offset(archive_.head(entry, npy::preamble_size));

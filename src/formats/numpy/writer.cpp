@@ -3,6 +3,7 @@
 #include <map>
 
 #include "base/report.hpp"
+#include "formats/foreign_source.hpp"
 #include "formats/io/byte_cursor.hpp"
 #include "formats/io/output.hpp"
 #include "formats/numpy/array_header.hpp"
@@ -27,7 +28,7 @@ class ArrayList {
           string_types_[key_text(member.key)] = *descr;
       }
     }
-    arrays_ = flatten_for(format, as_arrays(model.tree()));
+    arrays_ = flatten_for(format, as_arrays(tree_to_write(model)));
     warn_dropped(format, "metadata", exported_keys(metadata));
     warn_dropped(format, "attached files", model.file_names());
     std::vector<std::string> records;

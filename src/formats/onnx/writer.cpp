@@ -5,6 +5,7 @@
 
 #include "base/arithmetic.hpp"
 #include "base/report.hpp"
+#include "formats/foreign_source.hpp"
 #include "formats/io/refusal.hpp"
 #include "formats/onnx/onnx.hpp"
 #include "formats/onnx/tensor_proto.hpp"
@@ -201,7 +202,7 @@ std::vector<std::string> write(const Model& model, const std::string& path) {
   }
   if (!skeletons.empty()) std::erase(files, skeletons[0]);
   warn_dropped("an ONNX file", "attached files (a folder can)", files);
-  std::vector<NamedTensor> tensors = flatten_for("ONNX", model.tree());
+  std::vector<NamedTensor> tensors = flatten_for("ONNX", tree_to_write(model));
   if (skeletons.empty()) {
     report_warning(
         "the model has no ONNX graph, so its tensors are written as the initializers of an empty one");

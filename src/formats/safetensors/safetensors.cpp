@@ -7,6 +7,7 @@
 #include "base/arithmetic.hpp"
 #include "base/report.hpp"
 #include "base/text.hpp"
+#include "formats/foreign_source.hpp"
 #include "formats/io/byte_cursor.hpp"
 #include "formats/io/checkpoint_names.hpp"
 #include "formats/io/json.hpp"
@@ -245,7 +246,13 @@ bool recognise(Stretch bytes) {
 }
 
 Contents read(const InputFile& input, Inputs& /*inputs*/) {
-  return Parser(input.bytes(), input.path()).run([&](Stretch part) { return input.buffer(part); });
+  return read_from(input, 0);
+}
+
+Contents read_from(const InputFile& input, std::uint64_t start) {
+  return Parser(input.bytes().substr(start), input.path()).run([&](Stretch part) {
+    return input.buffer(part);
+  });
 }
 
 bool has_metadata(const InputFile& input) {
@@ -293,7 +300,7 @@ void write_tensors(const std::string& path, std::span<const NamedTensor> tensors
 }
 
 std::vector<std::string> write(const Model& model, const std::string& path) {
-  Value tree = model.tree();
+  Value tree = tree_to_write(model);
   Dict metadata = model.metadata();
   restore_checkpoint_names(model, "", tree, metadata);
   const std::vector<NamedTensor> tensors = flatten_for("safetensors", tree);

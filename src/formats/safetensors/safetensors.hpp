@@ -12,6 +12,8 @@ std::string_view spelling_of(DType dtype);
 
 bool recognise(Stretch bytes);
 Contents read(const InputFile& input, Inputs& inputs);
+/// For a file in which it follows other bytes.
+Contents read_from(const InputFile& input, std::uint64_t start);
 /// Even an empty `__metadata__` counts.
 bool has_metadata(const InputFile& input);
 /// The tensors of a whole file in memory, each copied.

@@ -3,27 +3,24 @@
 #include <algorithm>
 #include <map>
 
-#include "mstore/limits.hpp"
-
 namespace mstore::torch {
 
 class PickleMachine {
  public:
   PickleMachine(Pickle& pickle, ByteCursor& cursor) : pickle_(pickle), cursor_(cursor) {}
 
-  const PickleNode* run() {
-    for (std::size_t steps = 0; steps < most_opcodes; ++steps) {
+  const PickleNode* run(const OpcodeLimit& limit) {
+    for (std::size_t steps = 0; steps < limit.most; ++steps) {
       const auto opcode = static_cast<Op>(cursor_.number<std::uint8_t>());
       if (opcode == Op::stop) return pop();
       if (!push_literal(opcode) && !build_container(opcode) && !move_values(opcode)) record_object(opcode);
     }
-    throw Unholdable("its pickle passes the limit of ", most_opcodes, " opcodes; save large data as tensors");
+    throw Unholdable("its pickle passes the limit of ", limit.most, " opcodes; ", limit.advice);
   }
 
  private:
   using Kind = PickleNode::Kind;
 
-  static constexpr std::size_t most_opcodes = limits::tree_nodes;
   static constexpr std::size_t longest_global = 256;
   static constexpr std::size_t most_globals = 65536;
   /// Python's own limit, since reading them takes quadratic time.
@@ -152,7 +149,7 @@ class PickleMachine {
       case Op::dup: stack_.push_back(top()); break;
       case Op::binput: remember(cursor_.number<std::uint8_t>()); break;
       case Op::long_binput: remember(cursor_.number<std::uint32_t>()); break;
-      case Op::memoize: remember(memo_.size()); break;
+      case Op::memoize: remember(memo_.size() + sparse_memo_.size()); break;
       case Op::binget: recall(cursor_.number<std::uint8_t>()); break;
       case Op::long_binget: recall(cursor_.number<std::uint32_t>()); break;
       default: return false;
@@ -348,10 +345,14 @@ class PickleMachine {
     return true;
   }
 
-  void remember(std::size_t index) { memo_[index] = top(); }
+  void remember(std::size_t index) {
+    if (index == memo_.size() && sparse_memo_.empty()) memo_.emplace_back();
+    (index < memo_.size() ? memo_[index] : sparse_memo_[index]) = top();
+  }
   void recall(std::size_t index) {
-    const auto found = memo_.find(index);
-    if (found == memo_.end()) fail("refers to a value that it never stored");
+    if (index < memo_.size()) return stack_.push_back(memo_[index]);
+    const auto found = sparse_memo_.find(index);
+    if (found == sparse_memo_.end()) fail("refers to a value that it never stored");
     stack_.push_back(found->second);
   }
 
@@ -359,13 +360,15 @@ class PickleMachine {
   ByteCursor& cursor_;
   std::vector<PickleNode*> stack_;
   std::vector<std::size_t> marks_;
+  /// While the indexes count up from 0, as Python 3's do.
+  std::vector<PickleNode*> memo_;
   /// Ordered, because a file chooses the keys and could make them collide in a hash table.
-  std::map<std::size_t, PickleNode*> memo_;
+  std::map<std::size_t, PickleNode*> sparse_memo_;
 };
 
-Pickle::Pickle(ByteCursor& cursor) {
+Pickle::Pickle(ByteCursor& cursor, const OpcodeLimit& limit) {
   const std::uint64_t start = cursor.position();
-  root_ = PickleMachine(*this, cursor).run();
+  root_ = PickleMachine(*this, cursor).run(limit);
   size_ = cursor.position() - start;
 }
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "formats/io/byte_cursor.hpp"
+#include "mstore/limits.hpp"
 
 // A pickle as inert data: a call is recorded, never made.
 namespace mstore::torch {
@@ -53,11 +54,16 @@ struct PickleNode {
   const PickleNode* base = nullptr;
 };
 
+struct OpcodeLimit {
+  std::size_t most = limits::tree_nodes;
+  std::string_view advice = "save large data as tensors";
+};
+
 /// Nodes may be shared, and may form cycles. They view the bytes that were parsed.
 class Pickle {
  public:
   /// Reads one pickle of protocol 1 to 5, and leaves the cursor after it.
-  explicit Pickle(ByteCursor& cursor);
+  explicit Pickle(ByteCursor& cursor, const OpcodeLimit& limit = {});
   Pickle(const Pickle&) = delete;
   Pickle& operator=(const Pickle&) = delete;
 

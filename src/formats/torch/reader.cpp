@@ -4,6 +4,7 @@
 #include "base/report.hpp"
 #include "formats/torch/arguments.hpp"
 #include "formats/torch/rebuild.hpp"
+#include "formats/torch/saves.hpp"
 #include "formats/torch/torch.hpp"
 #include "formats/zip/input.hpp"
 #include "model/record_list.hpp"
@@ -33,7 +34,10 @@ Contents contents_of(Value tree, const Shortfall& shortfall, const std::string& 
 
 class TorchArchive {
  public:
-  TorchArchive(const InputFile& input, Inputs& inputs) : input_(input), archive_(input, inputs) {
+  TorchArchive(zip::Input& archive, Shortfall& shortfall) : archive_(archive), shortfall_(shortfall) {
+    if (std::ranges::none_of(archive_.entries(),
+                             [](const zip::Entry& entry) { return entry.name.ends_with(pickle_member); }))
+      throw Malformed("it has no pickle");
     // Every member lies in one folder, which is named after the file as it was first saved.
     const zip::Entry& main = *std::ranges::min_element(archive_.entries(), {}, [](const zip::Entry& entry) {
       return entry.name.ends_with(pickle_member) ? entry.name.size() : SIZE_MAX;
@@ -44,12 +48,7 @@ class TorchArchive {
     }
   }
 
-  Contents read() {
-    Value tree = members_.contains("constants.pkl") ? read_script() : unpickle("data", nullptr);
-    Contents contents = contents_of(std::move(tree), shortfall_, input_.path());
-    contents.checksummed = archive_.checksummed();
-    return contents;
-  }
+  Value read() { return members_.contains("constants.pkl") ? read_script() : unpickle("data", nullptr); }
 
  private:
   /// Empty if there is no such member.
@@ -89,11 +88,10 @@ class TorchArchive {
     return record_value(std::move(*root));
   }
 
-  const InputFile& input_;
-  zip::Input archive_;
+  zip::Input& archive_;
+  Shortfall& shortfall_;
   std::map<std::string_view, const zip::Entry*> members_;
   std::vector<Buffer> texts_;
-  Shortfall shortfall_;
 };
 
 /// Three pickles of preamble, the tree, the keys of its storages, and then each storage after its length.
@@ -142,7 +140,24 @@ bool recognise(Stretch bytes) {
 }
 
 Contents read(const InputFile& input, Inputs& inputs) {
-  return zip::recognise(input.bytes()) ? TorchArchive(input, inputs).read() : read_legacy(input);
+  if (!zip::recognise(input.bytes())) return read_legacy(input);
+  Saves saves;
+  Value tree = saves.read(input, input.bytes(), inputs);
+  return saves.contents("torch", std::move(tree), input.path());
+}
+
+Value Saves::read(const InputFile& input, Stretch bytes, Inputs& inputs) {
+  zip::Input archive(input, bytes, inputs);
+  Value tree = TorchArchive(archive, shortfall_).read();
+  checksummed_ &= archive.checksummed();
+  return tree;
+}
+
+Contents Saves::contents(std::string format, Value tree, const std::string& origin) const {
+  Contents made = contents_of(std::move(tree), shortfall_, origin);
+  made.format = std::move(format);
+  made.checksummed = checksummed_;
+  return made;
 }
 
 }  // namespace mstore::torch

@@ -107,10 +107,11 @@ Rebuilder::Rebuilder(const Pickle& pickle, const Storages& storages, ScriptClass
       storages_(storages),
       script_(script),
       shortfall_(shortfall),
-      budget_(std::min<std::uint64_t>(limits::tree_nodes, (1 << 18) + 4 * pickle.size())) {}
+      budget_(std::min<std::uint64_t>(limits::tree_nodes, shortfall.spare_values + 4 * pickle.size())) {}
 
 Value Rebuilder::run() {
   Value tree = build(pickle_.root());
+  shortfall_.spare_values -= std::min(shortfall_.spare_values, spent_ - std::min(spent_, 4 * pickle_.size()));
   for (const std::string& name : pickle_.global_names()) {
     if (!recorded_types_.contains(name) && !handlers().contains(name) && !storage_dtype(name) &&
         !is_tensor_class(name) && !constant(name) && !is_harmless(name))

@@ -15,6 +15,8 @@ struct Shortfall {
   std::set<std::string> changes;
   /// The classes and functions that the pickle names, and the tree does not.
   std::set<std::string> dropped_types;
+  /// How many values repeats may yet add, beyond what each pickle's size allows. A model's pickles share it.
+  std::uint64_t spare_values = 1 << 18;
 };
 
 /// The tree that unpickling would give, with a record for each object. `script` is null but for TorchScript.

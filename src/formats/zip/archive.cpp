@@ -26,11 +26,13 @@ struct Region {
   }
 };
 
+constexpr std::size_t end_size = 22;
+
 Region find_directory(Stretch bytes) {
-  constexpr std::size_t end_size = 22;
   constexpr std::size_t locator_size = 20;
   // A comment of up to 64 KiB may follow the end record.
-  const std::size_t from = bytes.size() - std::min<std::size_t>(bytes.size(), end_size + UINT16_MAX);
+  const std::size_t reach = ends_as_archive(bytes) ? end_size : end_size + UINT16_MAX;
+  const std::size_t from = bytes.size() - std::min<std::size_t>(bytes.size(), reach);
   const std::string_view tail = bytes.substr(from).read();
   const std::size_t found =
       tail.size() < end_size ? std::string_view::npos : tail.rfind(signature::end, tail.size() - end_size);
@@ -79,11 +81,7 @@ Entry read_central_header(Stretch bytes, ByteCursor& directory) {
   for (std::uint64_t* value : {&entry.size, &stored_size, &offset}) {
     if (*value == UINT32_MAX && !wide.rest().empty()) *value = wide.number<std::uint64_t>();
   }
-  if ((flags & 1) != 0 || (method != 0 && method != 8)) {
-    throw Unholdable(
-        "its member ", quote(entry.name),
-        " is encrypted, or compressed by a method other than deflate; zip it again without that");
-  }
+  entry.readable = (flags & 1) == 0 && (method == 0 || method == 8);
   entry.deflated = method == 8;
 
   // Streaming writers leave the sizes in the local header zero.
@@ -97,7 +95,8 @@ Entry read_central_header(Stretch bytes, ByteCursor& directory) {
     throw Malformed("one member is named both ", quote(entry.name), " and ", quote(local_name));
   local.pass(local_extra_length);
   entry.stored = local.pass(stored_size);
-  if (entry.deflated ? entry.size / best_deflate_ratio > stored_size : entry.size != stored_size)
+  if (entry.readable &&
+      (entry.deflated ? entry.size / best_deflate_ratio > stored_size : entry.size != stored_size))
     throw Malformed("its member ", quote(entry.name), " cannot hold ", entry.size, " bytes in ", stored_size);
   return entry;
 }
@@ -126,6 +125,28 @@ std::vector<Entry> entries(Stretch bytes) {
   const auto overlap = [](Stretch a, Stretch b) { return a.end_address() > b.begin_address(); };
   if (std::ranges::adjacent_find(ranges, overlap) != ranges.end()) throw Malformed("its zip members overlap");
   return found;
+}
+
+bool ends_as_archive(Stretch bytes) {
+  return bytes.size() >= end_size && bytes.substr(bytes.size() - end_size).starts_with(signature::end);
+}
+
+std::optional<std::uint64_t> first_archive_length(Stretch bytes) {
+  constexpr std::uint64_t step = 4096;
+  std::string scratch;
+  for (std::uint64_t start = 0; start < bytes.size(); start += step) {
+    const std::string_view block = bytes.substr(start, step + end_size - 1).read_through(scratch);
+    for (std::size_t at = block.find(signature::end); at < step && at + end_size <= block.size();
+         at = block.find(signature::end, at + 1)) {
+      // A member may hold the signature too. The directory ends here, or at the zip64 records.
+      constexpr std::uint64_t zip64_records = 76;
+      const std::uint64_t directory_end = std::uint64_t{load_unaligned<std::uint32_t>(&block[at + 12])} +
+                                          load_unaligned<std::uint32_t>(&block[at + 16]);
+      if (directory_end == start + at || directory_end + zip64_records == start + at)
+        return start + at + end_size;
+    }
+  }
+  return {};
 }
 
 bool holds(Stretch bytes, std::string_view suffix) {

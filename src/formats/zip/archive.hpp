@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -27,6 +28,8 @@ struct Entry {
   std::uint64_t size = 0;
   std::uint32_t crc = 0;
   bool deflated = false;
+  /// Not if it is encrypted, or compressed by another method.
+  bool readable = true;
 };
 
 bool recognise(Stretch bytes);
@@ -34,6 +37,12 @@ bool recognise(Stretch bytes);
 /// The files, in the order of the central directory. Their names differ and their bytes do not overlap,
 /// so deflate's own ratio bounds what an archive can expand to.
 std::vector<Entry> entries(Stretch bytes);
+
+/// Whether its last bytes are the end record, with no comment.
+bool ends_as_archive(Stretch bytes);
+
+/// For an archive that other bytes follow. Empty if it has no end.
+std::optional<std::uint64_t> first_archive_length(Stretch bytes);
 
 /// Whether `bytes` is a sound archive with a file whose name ends so.
 bool holds(Stretch bytes, std::string_view suffix);

@@ -25,10 +25,11 @@ struct CrcPiece {
 void read_piece(CrcPiece& piece) try {
   const InputFile& input = *piece.member->file;
   const std::uint64_t start = input.offset_of(piece.bytes.begin_address());
+  const std::shared_ptr<const os::File> file = input.file();
   std::vector<std::byte> block;
   for (std::uint64_t done = 0; done < piece.bytes.size(); done += block.size()) {
     block.resize(std::min<std::uint64_t>(piece.bytes.size() - done, 256 << 10));
-    input.file().read(start + done, block);
+    file->read(start + done, block);
     piece.crc = crc32_z(piece.crc, reinterpret_cast<const Bytef*>(block.data()), block.size());
   }
 } catch (const Error& error) {

@@ -13,10 +13,17 @@ bool has_crc(const Entry& entry) {
   return entry.crc != 0;
 }
 
+void require_readable(const Entry& entry) {
+  if (entry.readable) return;
+  throw Unholdable("its member ", quote(entry.name),
+                   " is encrypted, or compressed by a method other than deflate; zip it again without that");
+}
+
 }  // namespace
 
 Buffer Input::buffer(const Entry& entry) {
   constexpr std::uint64_t most_inflated = std::uint64_t{4} << 30;
+  require_readable(entry);
   if (!entry.deflated) {
     if (has_crc(entry)) inputs_.add_member({&file_, std::string(entry.name), entry.stored, entry.crc});
     checksummed_ &= has_crc(entry) || entry.size == 0;
@@ -32,6 +39,7 @@ Buffer Input::buffer(const Entry& entry) {
 }
 
 Buffer Input::checked_buffer(const Entry& entry) {
+  require_readable(entry);
   if (entry.deflated) return buffer(entry);
   const std::string_view bytes = entry.stored.read();
   if (has_crc(entry) && entry.crc != crc32_z(0, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size()))
@@ -40,10 +48,12 @@ Buffer Input::checked_buffer(const Entry& entry) {
 }
 
 std::shared_ptr<const ByteReader> Input::reader(const Entry& entry) const {
+  require_readable(entry);
   return inflater(entry, file_.buffer(entry.stored).owner, file_.path());
 }
 
 std::string Input::head(const Entry& entry, std::uint64_t length) const {
+  require_readable(entry);
   if (!entry.deflated) return std::string(entry.stored.head(length));
   std::string bytes(std::min(length, entry.size), '\0');
   reader(entry)->read(0, std::as_writable_bytes(std::span(bytes)));

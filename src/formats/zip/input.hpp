@@ -8,8 +8,10 @@ namespace mstore::zip {
 /// The members of an archive that is being read as a model.
 class Input {
  public:
-  Input(const InputFile& file, Inputs& inputs)
-      : file_(file), inputs_(inputs), entries_(zip::entries(file.bytes())) {}
+  Input(const InputFile& file, Inputs& inputs) : Input(file, file.bytes(), inputs) {}
+  /// For an archive that is a part of its file.
+  Input(const InputFile& file, Stretch bytes, Inputs& inputs)
+      : file_(file), inputs_(inputs), entries_(zip::entries(bytes)) {}
 
   const std::vector<Entry>& entries() const { return entries_; }
   /// In place if the member is stored; otherwise inflated now, within a limit for the whole archive.
