@@ -9,15 +9,10 @@
 #include "base/arithmetic.hpp"
 #include "base/text.hpp"
 #include "formats/registry.hpp"
-#include "model/record_list.hpp"
-#include "mstore/mstore.hpp"
-#include "tree/records.hpp"
+#include "model_use.hpp"
 
 namespace mstore {
 namespace {
-
-/// A small file can describe a huge tensor, by broadcasting or by zero chunks.
-constexpr std::uint64_t most_bytes_read = 1 << 20;
 
 /// Mends a .mstore file's checksums, so that mutations reach the code behind them.
 void reseal(std::string& file) {
@@ -31,25 +26,9 @@ void reseal(std::string& file) {
   std::memcpy(file.data(), &header, sizeof header);
 }
 
-bool is_small(const Model& model) {
-  const Sizes sizes = model.sizes();
-  std::uint64_t total = sizes.logical_bytes;
-  add_saturating(total, sizes.stored_bytes);
-  for (const std::string& name : model.file_names()) add_saturating(total, model.file_size(name));
-  return total <= most_bytes_read;
-}
-
-void use_model(const std::string& path) {
+void use_file(const std::string& path) {
   const Model model = open_file(path);
-  model.infos();
-  model.metadata();
-  if (!is_small(model)) return;
-  list_records(model);
-  for_each_record(model.tree(), RecordSearch::members_and_heads,
-                  [](const std::string& /*name*/, const Dict& record) { as_record(record); });
-  model.id();
-  model.verify();
-  for (const std::string& name : model.names()) model.get(name).clone();
+  if (!use_model(model)) return;
   for (const Format& format : formats()) {
     if (format.name == model.format() && format.write != nullptr) format.write(model, path + ".exported");
   }
@@ -67,7 +46,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   std::ofstream(path, std::ios::binary) << file;
   const mstore::Monitor silence(nullptr, [](const std::string& /*warning*/) {});
   try {
-    mstore::use_model(path);
+    mstore::use_file(path);
   } catch (const mstore::Error&) {
     return 0;
   }

@@ -2,6 +2,7 @@
 if cpp.get_id() == 'clang'
   foreach name : [
     'codings',
+    'folder',
     'model_file',
     'network_text',
     'remote',

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import io
 import json
 import os
 import shutil
@@ -15,10 +16,14 @@ import numpy as np
 import onnx
 import safetensors.numpy
 import torch
+import torch.distributed.checkpoint as dcp
 import torch.utils.serialization
 from onnx import helper, numpy_helper
 
 import mstore
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "python"))
+import dcp_samples
 
 ARRAYS = {"a": np.arange(6, dtype=np.float32).reshape(2, 3), "b": np.arange(2), "c": np.zeros(0, np.float16)}
 LARGEST_SEED = 16384
@@ -141,6 +146,88 @@ def onnx_file(seeds, files):
     shutil.move(files / "external.onnx", seeds / "external.onnx")
 
 
+def packed(folder, opened="", select="", exclude="", subtree=""):
+    """As fuzz_folder.cpp unpacks it."""
+    data = "\n".join([opened, select, exclude, subtree]).encode()
+    for path in sorted(folder.rglob("*")):
+        if path.is_symlink():
+            data += f"\n@@@@{path.relative_to(folder)} -> {path.readlink().relative_to(folder)}\n".encode()
+        elif path.is_file():
+            data += f"\n@@@@{path.relative_to(folder)}\n".encode() + path.read_bytes()
+    return data
+
+
+def filled(folder, files):
+    """A Path stands for a link to it."""
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, Path):
+            (folder / name).symlink_to(folder / content)
+        else:
+            (folder / name).write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
+    return folder
+
+
+def folders(seeds, files):
+    a, b = (safetensors.numpy.save({name: ARRAYS[name]}, {"format": "pt"}) for name in "ab")
+    torch.save({"a": torch.ones(1)}, pickled := io.BytesIO(), _use_new_zipfile_serialization=False)
+    pickled, shards = pickled.getvalue(), [f"model-0000{n}-of-00002.safetensors" for n in (1, 2)]
+    index = {"metadata": {"total_size": 40}, "weight_map": dict(zip("ab", shards, strict=True))}
+    config = {"config.json": {"model_type": "m", "transformers_weights": "model.safetensors.index.json"}}
+    layouts = {
+        "sharded": config | {"model.safetensors.index.json": index, shards[0]: a, shards[1]: b},
+        "stale": {"config.json": {}, "model.safetensors.index.fp16.json": index, "model.fp16.safetensors": a},
+        "copies": {"pytorch_model.bin": pickled, "model.safetensors": a, "value_head.safetensors": b, "x.h5": b""},
+        "pipeline": {"model_index.json": {}, "unet/config.json": {"_class_name": "U"}, "all.safetensors": b}
+        | {"unet/diffusion_pytorch_model.safetensors": a, "onnx/model.onnx": b"", "loras/x.safetensors": a},
+        "adapter": {"adapter_config.json": {}, "adapter_model.bin": pickled, "checkpoint-1/optimizer.pt": pickled},
+        "tie": {"g.safetensors": a, "d.safetensors": b, "best.pt": pickled, "latest": Path("gone")},
+    }
+    for name, layout in layouts.items():
+        (seeds / name).write_bytes(packed(filled(files / name, layout)))
+    (seeds / "selected").write_bytes(packed(files / "tie", select="g.safetensors", exclude="*.pt"))
+    (seeds / "component").write_bytes(packed(files / "pipeline", subtree="unet"))
+
+
+def onnx_folders(seeds, files):
+    onnx_file(files, files)
+    inline, external, data = ((files / name).read_bytes() for name in ("inline.onnx", "external.onnx", "data"))
+    several = {"onnx/model.onnx": external, "onnx/data": data, "onnx/model_int8.onnx": inline, "config.json": {}}
+    (seeds / "several").write_bytes(packed(filled(files / "several", several)))
+    cache = {"models--a--b/blobs/1": external, "models--a--b/blobs/2": Path("blobs/00/2"), "blobs/00/2": data}
+    cache |= {
+        f"models--a--b/snapshots/c/{name}": Path(f"models--a--b/blobs/{n}") for n, name in [(1, "m.onnx"), (2, "data")]
+    }
+    (seeds / "cache").write_bytes(packed(filled(files / "cache", cache), "models--a--b/snapshots/c"))
+
+
+def save_in_pieces(folder, **options):
+    tree = {"model": {"w": dcp_samples.cut(torch.eye(3), [1], [2])}, "steps": [torch.ones(0), {"n": 1}]}
+    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+        return dcp_samples.save(tree, folder, **options)
+
+
+def dcp_metadata(seeds, files):
+    shutil.move(save_in_pieces(files) / ".metadata", seeds / "metadata")
+
+
+def dcp_folders(seeds, files):
+    (seeds / "pieces").write_bytes(packed(save_in_pieces(files / "pieces"), subtree="model"))
+    inner = {"serialization_format": dcp.filesystem.SerializationFormat.SAFETENSORS}
+    (seeds / "inner").write_bytes(packed(dcp_samples.save({"w": torch.eye(2), "n": 1}, files / "inner", **inner)))
+    for rank in range(2):
+        tree = {"w": dcp_samples.in_boxes(torch.eye(2), {(0, rank): (2, 1)}), "n": 1}
+        own = dcp_samples.save(tree, files / "rank", dcp.HuggingFaceStorageWriter, save_distributed=True)
+        shard = f"shard-0000{rank + 1}-model-00001-of-00001.safetensors"
+        filled(files / "shards", {shard: next(own.iterdir()).read_bytes()})
+    (seeds / "shards").write_bytes(packed(files / "shards"))
+    metadata, pieces = ((files / "inner" / name).read_bytes() for name in (".metadata", "__0_0.distcp"))
+    for rank in range(2):
+        own = metadata.replace(b"__0_0", b"__%d_0" % rank)
+        filled(files / "by_rank", {f"__{rank}.metadata": own, f"__{rank}_0.distcp": pieces})
+    (seeds / "by_rank").write_bytes(packed(files / "by_rank"))
+
+
 def mxnet_params(seeds, files):
     mstore.save_file(ARRAYS, files / "arrays.mstore")
     mstore.convert(files / "arrays.mstore", seeds / "arrays.params")
@@ -193,6 +280,10 @@ TARGETS = {
     "npz": (npz, "numpy/*.npz"),
     "gguf": (gguf_file, "gguf/*.gguf"),
     "onnx": (onnx_file, "onnx/*.onnx"),
+    "onnx_folder": (onnx_folders, None),
+    "folder": (folders, None),
+    "dcp": (dcp_metadata, None),
+    "dcp_folder": (dcp_folders, None),
     "mxnet_params": (mxnet_params, "mxnet/*[s0]"),
     "mxnet_symbol": (mxnet_symbol, "mxnet/*-symbol.json"),
     "network_text": (network_text, None),
