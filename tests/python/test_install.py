@@ -190,7 +190,9 @@ def test_the_wheel_states_its_licence_and_needs(unpacked):
     assert (metadata["License-Expression"], metadata["Requires-Python"]) == ("Apache-2.0", ">=3.10")
     required = [line for line in metadata.get_all("Requires-Dist") if "extra ==" not in line]
     assert required == ["numpy>=1.23", "ml_dtypes>=0.4"]
-    assert set(metadata.get_all("Provides-Extra")) == {"onnx", "spark", "torch", "transformers"}
+    table = (ROOT / "docs/install.md").read_text().split("| Extra | For |")[1].split("\n\n")[0]
+    documented = {extra for row in table.splitlines()[1:] for extra in re.findall(r"`(.+?)`", row.split("|")[1])}
+    assert {"onnx", "spark", "torch", "transformers"} <= set(metadata.get_all("Provides-Extra")) == documented
 
 
 @pytest.mark.parametrize("name", ["scripts/mstore", "_mstore.*.so"])
