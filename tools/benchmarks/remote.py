@@ -1,6 +1,16 @@
 """Pushes and pulls beside s5cmd, with MinIO at the end of a link of 30 ms and 1 Gbit/s, and with no link.
 
-Both are timed as whole commands. MSTORE_BENCH_ROWS picks groups of rows, by the names in `GROUPS`.
+Both are timed as whole commands. MSTORE_BENCH_ROWS picks groups of rows; without it, all but the last run.
+
+push      the first push of L and of S, and its peak memory
+pull      a pull of L into a new store, and its peak memory
+idle      the requests of a push and a pull with nothing to do, each in a new process, and of one poll
+cache     the bytes downloaded when 8 processes load L through one empty cache
+changed   a pull after 3 of L's 300 tensors changed
+versions  a small push and pull with 10,000 versions in the remote, beside 10
+direct    the time, rate and CPU time of L's first push and cold pull, with no relay
+coding    pulls of 1 GiB of bfloat16: cold, of a full fine-tune, and of one step; over the link, and with no relay
+memory    the peak memory of a push and a pull of ten times L
 """
 
 import json
