@@ -2,6 +2,7 @@ swig_includes = include_directories('swig')
 facade = static_library(
   'facade',
   'swig/checkpoint_facade.cpp',
+  'swig/device_facade.cpp',
   'swig/facade.cpp',
   'swig/graph_facade.cpp',
   'swig/packed_graph.cpp',

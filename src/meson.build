@@ -28,6 +28,7 @@ foreach folders : [
   ['base', 'os'],
   ['tensor', 'tree', 'model'],
   ['transform', 'graph'],
+  ['device'],
   ['arena', 'store'],
   ['coding'],
   ['net', 'remote/backends'],

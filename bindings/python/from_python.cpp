@@ -1,10 +1,10 @@
 #include <algorithm>
-#include <cstring>
 #include <map>
 #include <unordered_map>
 #include <utility>
 
 #include "base/text.hpp"
+#include "devices.hpp"
 #include "host.hpp"
 #include "numpy.hpp"
 #include "tensor/converted_view.hpp"
@@ -40,24 +40,6 @@ Object values_under(PyObject* keys, PyObject* mapping) {
     check(PyList_Append(values, Object(PyObject_GetItem(mapping, PyList_GET_ITEM(keys, i)))));
   return values;
 }
-
-/// Calls a Python function `(offset, length) -> bytes`.
-class CallbackReader final : public ByteReader {
- public:
-  explicit CallbackReader(PyObject* function) : function_(Object::borrow(function).share()) {}
-
-  void read(std::uint64_t offset, std::span<std::byte> out) const override {
-    const Gil gil;
-    const Object bytes = call(function_.get(), integer(static_cast<std::int64_t>(offset)),
-                              integer(static_cast<std::int64_t>(out.size())));
-    if (bytes_in(bytes).size() != out.size())
-      throw ArgumentError("a tensor changed its size during the save");
-    std::memcpy(out.data(), bytes_in(bytes).data(), out.size());
-  }
-
- private:
-  std::shared_ptr<PyObject> function_;
-};
 
 /// What reading a torch tensor needs, looked up once for each tree.
 struct Torch {
@@ -353,9 +335,7 @@ class Encoder : facade::TreeWalk {
       bytes_in(item(parts, 2)).copy(reinterpret_cast<char*>(scalar.bytes.data()), scalar.bytes.size());
       return scalar;
     }
-    std::shared_ptr<const ByteReader>& reader = readers_[text(item(parts, 4))];
-    if (!reader) reader = std::make_shared<CallbackReader>(item(parts, 3));
-    TensorView view = TensorView::deferred(type, dims_of(item(parts, 2)), reader);
+    TensorView view = on_devices_.view_of(item(parts, 3), item(parts, 4), type, dims_of(item(parts, 2)));
     view.set_traits({true, item(parts, 5) == Py_True, item(parts, 6) == Py_True});
     return view;
   }
@@ -365,7 +345,7 @@ class Encoder : facade::TreeWalk {
   std::optional<Torch> torch_;
   std::unordered_map<PyObject*, std::optional<DType>> dtypes_;
   std::map<std::tuple<const void*, DType, Dims, Dims, bool, bool, bool>, TensorView> converted_;
-  std::map<std::string, std::shared_ptr<const ByteReader>> readers_;
+  DeviceTensors on_devices_;
 };
 
 }  // namespace

@@ -1,4 +1,5 @@
 %{
+#include "devices.hpp"
 #include "facade.hpp"
 #include "host.hpp"
 #include "sharded_facade.hpp"
@@ -14,6 +15,11 @@
 namespace mstore { namespace facade { struct Callback; struct Instances; } }
 %typemap(in) const mstore::facade::Callback& (mstore::facade::Callback converted) {
   if (!mstore::host::attempt([&] { converted = mstore::host::to_callback($input); })) SWIG_fail;
+  $1 = &converted;
+}
+namespace mstore { namespace facade { struct ScriptBus; } }
+%typemap(in) const mstore::facade::ScriptBus& (mstore::facade::ScriptBus converted) {
+  if (!mstore::host::attempt([&] { converted = mstore::host::to_bus($input); })) SWIG_fail;
   $1 = &converted;
 }
 namespace mstore { class Supply; }
@@ -52,6 +58,7 @@ QUICK(~ModelHandle)
 QUICK(~RemoteHandle)
 QUICK(~SaveHandle)
 QUICK(~StoreHandle)
+QUICK(~UploadHandle)
 QUICK(~WatchHandle)
 QUICK(~WriterHandle)
 

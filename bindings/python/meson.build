@@ -24,6 +24,7 @@ python_wrapper = custom_target(
 python_glue = static_library(
   'python_glue',
   'call.cpp',
+  'devices.cpp',
   'from_python.cpp',
   'parking.cpp',
   'script.cpp',

@@ -2,9 +2,11 @@
 #include <array>
 
 #include "base/text.hpp"
+#include "device_facade.hpp"
 #include "host.hpp"
 #include "numpy.hpp"
 #include "packed_tensor.hpp"
+#include "tensor/layout.hpp"
 #include "tree/records.hpp"
 
 namespace mstore::host {
@@ -145,6 +147,10 @@ class Decoder {
   }
 
   Object make(const TensorView& tensor) {
+    if (moving_) {
+      if (const auto* arrived = dynamic_cast<const facade::Arrived*>(tensor.reader().get()))
+        return on_device(tensor, *arrived);
+    }
     need_numpy();
     const bool torch = wants_torch(tensor.traits().torch);
     if (torch && !tensor.buffer().writable) {
@@ -159,6 +165,22 @@ class Decoder {
         tuple_of(tensor.shape()).get(), tuple_of(tensor.strides()).get(), static_cast<int>(torch),
         static_cast<int>(traits.parameter), static_cast<int>(traits.requires_grad)));
     return cached(key, [&] { return fresh(tensor, torch); });
+  }
+
+  Object on_device(const TensorView& tensor, const facade::Arrived& arrived) {
+    const TensorTraits traits = tensor.traits();
+    const Object key(Py_BuildValue("(Iii)", arrived.number, static_cast<int>(traits.parameter),
+                                   static_cast<int>(traits.requires_grad)));
+    return cached(key, [&] {
+      const bool is_packed = info(tensor.dtype()).packed();
+      const Dims shape = is_packed ? facade::packed_shape(tensor) : tensor.shape();
+      Object made =
+          call(attribute(loader_, "on_device"), integer(arrived.place.array),
+               integer(static_cast<std::int64_t>(arrived.place.offset)), code(tensor.dtype()),
+               tuple_of(shape), tuple_of(is_packed ? contiguous_strides(shape) : arrived.place.strides));
+      if (!traits.parameter) return made;
+      return call(leaves("parameter_from"), made, boolean(traits.requires_grad));
+    });
   }
 
   template <typename Make>

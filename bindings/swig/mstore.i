@@ -58,6 +58,7 @@ RETURNED(std::string)
 #ifdef SWIGPERL
 %include "extras.i"
 #else
+%include "device_facade.hpp"
 %include "sharded_facade.hpp"
 %include "spark_facade.hpp"
 #endif

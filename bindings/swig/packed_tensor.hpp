@@ -10,11 +10,15 @@ inline bool has_whole_rows(const TensorView& packed) {
 }
 
 /// Rows stay rows if they are whole bytes.
-inline TensorView packed_bytes(const TensorView& tensor) {
+inline Dims packed_shape(const TensorView& tensor) {
   Dims shape = tensor.shape();
   shape.back() = shape.back() * info(tensor.dtype()).bits / 8;
   if (!has_whole_rows(tensor)) shape = {static_cast<std::int64_t>(tensor.nbytes())};
-  return {tensor.buffer(), tensor.offset(), DType::uint8, shape};
+  return shape;
+}
+
+inline TensorView packed_bytes(const TensorView& tensor) {
+  return {tensor.buffer(), tensor.offset(), DType::uint8, packed_shape(tensor)};
 }
 
 }  // namespace mstore::facade

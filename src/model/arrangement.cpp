@@ -7,6 +7,7 @@
 
 #include "model/grouping.hpp"
 #include "tensor/backing.hpp"
+#include "tensor/far_view.hpp"
 #include "tensor/layout.hpp"
 
 namespace mstore {
@@ -102,6 +103,10 @@ class Arranger {
         place_alone(tensor, occupants_[occupant - 1].footprint);
       }
     }
+    for (Arrangement::Tensor& tensor : result_.tensors) {
+      if (const auto found = far_leaves_.find(tensor.view); found != far_leaves_.end())
+        tensor.view = found->second;
+    }
     return std::move(result_);
   }
 
@@ -114,6 +119,10 @@ class Arranger {
     for (const TensorView* leaf : leaves) {
       auto index = static_cast<std::uint32_t>(result_.tensors.size());
       const bool empty = leaf->size() == 0;
+      if (const FarView* far = far_view_of(*leaf); far != nullptr && far->placed && !empty) {
+        far_leaves_.emplace(&*far->placed, leaf);
+        leaf = &*far->placed;
+      }
       if (!empty) index = known.try_emplace(leaf, index).first->second;
       result_.tensor_of_leaf.push_back(index);
       if (index < result_.tensors.size()) continue;
@@ -127,9 +136,24 @@ class Arranger {
     return static_cast<std::uint32_t>(result_.storages.size() - 1);
   }
 
+  const FarView* far_view_placed_as(const TensorView* view) const {
+    const auto found = far_leaves_.find(view);
+    return found != far_leaves_.end() ? far_view_of(*found->second) : nullptr;
+  }
+
+  /// The bytes between two addresses, among which `member` lies.
+  StorageData bytes_between(const TensorView* member, std::uintptr_t begin, std::uintptr_t end) const {
+    const FarView* far = far_view_placed_as(member);
+    if (far == nullptr) return {end - begin, at_address(begin), nullptr};
+    const std::uint64_t offset = far->storage->offset_of(at_address(begin));
+    far->storage->expect(offset, end - begin);
+    return {end - begin, nullptr, std::make_shared<FarRange>(far->storage, offset)};
+  }
+
   StorageData storage_of(const Group& group) const {
     const std::uint64_t size = group.end - group.begin + group.padding;
-    if (group.solid && group.padding == 0) return {size, at_address(group.begin), nullptr};
+    StorageData whole = bytes_between(occupants_[group.members[0]].tensor, group.begin, group.end);
+    if (group.solid && group.padding == 0) return whole;
     std::vector<Footprint> members;
     for (const std::uint32_t member : group.members) members.push_back(occupants_[member].footprint);
     const Backing* backing = backing_of(occupants_[group.members[0]].tensor->buffer().owner);
@@ -144,7 +168,7 @@ class Arranger {
 
   void place_alone(Arrangement::Tensor& tensor, const Footprint& footprint) {
     if (footprint.solid()) {
-      return place(tensor, add({footprint.end() - footprint.begin(), at_address(footprint.begin()), nullptr}),
+      return place(tensor, add(bytes_between(tensor.view, footprint.begin(), footprint.end())),
                    footprint.begin());
     }
     // Gathered in C order, but what was broadcast stays so.
@@ -155,12 +179,26 @@ class Arranger {
     for (std::size_t i = 0; i < shape.size(); ++i) (*strides)[i] = shape[i] == 1 ? 0 : (*strides)[i];
     const TensorView distinct =
         TensorView::borrow(view.data(), view.dtype(), shape, view.strides(), view.buffer().owner);
-    tensor.storage = add({distinct.nbytes(), nullptr, std::make_shared<GatheringReader>(distinct)});
+    if (const FarView* far = far_view_placed_as(&view);
+        far != nullptr && far->elements && shape == view.shape()) {
+      tensor.storage = add(all_of(far->elements));
+    } else {
+      tensor.storage = add({distinct.nbytes(), nullptr, std::make_shared<GatheringReader>(distinct)});
+    }
     tensor.strides = strides.get();
     result_.new_strides.push_back(std::move(strides));
   }
 
+  static StorageData all_of(const std::shared_ptr<const FarStorage>& storage) {
+    storage->expect(0, storage->size());
+    return {storage->size(), nullptr, std::make_shared<FarRange>(storage, 0)};
+  }
+
   void place_unaddressed(Arrangement::Tensor& tensor) {
+    if (const FarView* far = far_view_of(*tensor.view); far != nullptr && !far->placed) {
+      tensor.storage = add(all_of(far->elements));
+      return;
+    }
     const auto* carried = dynamic_cast<const CarriedView*>(tensor.view->reader().get());
     if (carried == nullptr || tensor.view->size() == 0) {
       tensor.storage = add({tensor.view->nbytes(), nullptr, tensor.view->reader()});
@@ -175,6 +213,8 @@ class Arranger {
 
   Arrangement result_;
   std::vector<Occupant> occupants_;
+  /// By their `FarView::placed`, which stands in for them meanwhile.
+  std::unordered_map<const TensorView*, const TensorView*> far_leaves_;
   std::unordered_map<const StorageData*, std::uint32_t> carried_storages_;
 };
 

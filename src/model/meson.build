@@ -2,6 +2,7 @@ sources = files(
   'arrangement.cpp',
   'carried_tree.cpp',
   'catalog.cpp',
+  'chunk_windows.cpp',
   'description.cpp',
   'description_builder.cpp',
   'description_format.cpp',
@@ -12,4 +13,5 @@ sources = files(
   'model_id.cpp',
   'record_list.cpp',
   'source.cpp',
+  'unread_tree.cpp',
 )

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <map>
 
+#include "tensor/far_view.hpp"
 #include "tensor/memory.hpp"
 
 namespace mstore::sharded {
@@ -121,9 +122,16 @@ class RoundRunner {
   void exchange(std::span<const Orders::Send> sends, std::span<const Orders::Piece> pieces) {
     Mailbag::Lengths outgoing;
     Mailbag::Lengths incoming;
-    for (const Orders::Send& send : sends) outgoing[send.peer] += send.length;
+    for (const Orders::Send& send : sends) {
+      outgoing[send.peer] += send.length;
+      expect_read(tensors_[send.tensor], send.offset, send.length);
+    }
     for (const Orders::Piece& piece : pieces) {
-      if (piece.rank != rank_) incoming[piece.rank] += piece.length;
+      if (piece.rank != rank_) {
+        incoming[piece.rank] += piece.length;
+      } else {
+        expect_read(tensors_[piece.tensor], piece.offset, piece.length);
+      }
     }
     outbox_.lay_out(outgoing);
     inbox_.lay_out(incoming);

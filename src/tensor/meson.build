@@ -2,6 +2,7 @@ sources = files(
   'backing.cpp',
   'converted_view.cpp',
   'dtype.cpp',
+  'far_view.cpp',
   'footprint.cpp',
   'layout.cpp',
   'memory.cpp',

@@ -11,6 +11,7 @@
 #include "mstore/transform.hpp"
 #include "tensor/memory.hpp"
 #include "tensor/numbers.hpp"
+#include "transform/unread_cast.hpp"
 #include "transform/wide_floats.hpp"
 #include "tree/names.hpp"
 
@@ -62,6 +63,37 @@ void encode_floats(DType dtype, std::span<const double> values, std::byte* out) 
     default: return encode_each(values, out, [](double value) { return value; });
   }
 }
+
+/// Fills `out` with a tensor's elements from `first` on, as `dtype`.
+void convert_elements(const TensorView& from, std::uint64_t first, DType dtype, std::span<std::byte> out) {
+  constexpr std::uint64_t batch = 2048;
+  // A reader's every call may be a system call, or a copy from a device.
+  const std::uint64_t stretch = from.reader() ? 64 * batch : batch;
+  const std::size_t from_size = info(from.dtype()).size();
+  const std::size_t size = info(dtype).size();
+  const std::uint64_t count = out.size() / size;
+  std::vector<std::byte> bytes(std::min(stretch, count) * from_size);
+  std::vector<double> values(std::min(batch, count));
+  for (std::uint64_t at = 0; at < count; at += batch) {
+    if (at % stretch == 0)
+      from.read((first + at) * from_size, std::span(bytes).first(std::min(stretch, count - at) * from_size));
+    const std::span<double> part = std::span(values).first(std::min(batch, count - at));
+    decode(from.dtype(), bytes.data() + at % stretch * from_size, part);
+    encode_floats(dtype, part, out.data() + at * size);
+  }
+}
+
+class CastingReader final : public ByteReader {
+ public:
+  CastingReader(TensorView from, DType dtype) : from_(std::move(from)), dtype_(dtype) {}
+  void read(std::uint64_t offset, std::span<std::byte> out) const override {
+    convert_elements(from_, offset / info(dtype_).size(), dtype_, out);
+  }
+
+ private:
+  TensorView from_;
+  DType dtype_;
+};
 
 class Casting {
  public:
@@ -118,6 +150,17 @@ class Casting {
     }
   }
 
+  void defer() {
+    for (const auto& tie : ties_) {
+      const auto reader = std::make_shared<CastingReader>(*tie.second[0], dtype_);
+      for (TensorView* slot : tie.second) {
+        TensorView made = TensorView::deferred(dtype_, slot->shape(), reader);
+        made.set_traits(slot->traits());
+        *slot = std::move(made);
+      }
+    }
+  }
+
  private:
   static constexpr std::uint64_t piece_elements = 1 << 19;
 
@@ -129,18 +172,10 @@ class Casting {
   };
 
   void convert(const Piece& piece) const {
-    constexpr std::uint64_t batch = 2048;
-    const TensorView& from = *piece.from;
-    const std::size_t from_size = info(from.dtype()).size();
-    std::vector<std::byte> bytes(batch * from_size);
-    std::vector<double> values(batch);
-    const std::uint64_t end = std::min(piece.start + piece_elements, from.size());
-    for (std::uint64_t at = piece.start; at < end; at += batch) {
-      const std::span<double> part = std::span(values).first(std::min(batch, end - at));
-      from.read(at * from_size, std::span(bytes).first(part.size() * from_size));
-      decode(from.dtype(), bytes.data(), part);
-      encode_floats(dtype_, part, piece.destination + at * info(dtype_).size());
-    }
+    const std::size_t size = info(dtype_).size();
+    const std::uint64_t count = std::min(piece_elements, piece.from->size() - piece.start);
+    convert_elements(*piece.from, piece.start, dtype_,
+                     {piece.destination + piece.start * size, count * size});
   }
 
   const DType dtype_;
@@ -156,6 +191,13 @@ Value cast(Value tree, DType dtype) {
   Casting casting(dtype);
   casting.collect(tree);
   casting.run();
+  return tree;
+}
+
+Value cast_when_read(Value tree, DType dtype) {
+  Casting casting(dtype);
+  casting.collect(tree);
+  casting.defer();
   return tree;
 }
 

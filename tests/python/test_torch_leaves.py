@@ -1,14 +1,10 @@
-"""Sparse and quantised tensors, and other devices. The meta device and CPU tensors stand in for a GPU."""
+"""Sparse and quantised tensors, and the meta device."""
 
 import pytest
-import safetensors.torch
 import torch
 
 import mstore
 import mstore.torch
-from mstore import _leaves
-from mstore._native import native
-from mstore._torch import leaves as torch_leaves
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(beta state|prototype|deprecated|invariant checks)")
 DENSE = torch.tensor([[0.0, 1, 0, 0], [2, 0, 0, 3], [0, 0, 0, 0], [0, 0, 4, 0]])
@@ -125,48 +121,3 @@ def test_safe_open_on_a_device(tmp_path):
         tensors = file.get_tensors()
         assert tensors["a"] is tensors["b"]
         assert tensors["a"].is_meta and file.get_tensor("a").is_meta and file.get_slice("a")[1:].is_meta
-
-
-class Remote:
-    """A CPU tensor that takes the path of one on a GPU."""
-
-    def __init__(self, tensor):
-        self.tensor = tensor
-
-
-@pytest.fixture
-def fetches(monkeypatch):
-    """The length of every read of a `Remote`."""
-    lengths, lower = [], _leaves.lower
-
-    def lower_or_fetch(value):
-        if not isinstance(value, Remote):
-            return lower(value)
-        kind, code, shape, read, *rest = torch_leaves.lower(value.tensor, _leaves.dtype_code)
-        return kind, code, shape, lambda offset, length: lengths.append(length) or read(offset, length), *rest
-
-    monkeypatch.setattr(_leaves, "lower", lower_or_fetch)
-    return lengths
-
-
-def test_remote_tensors_are_fetched_in_bounded_pieces(again, fetches):
-    big = torch.rand(3, 701, 1009)
-    views = [big, big.permute(2, 0, 1), big[:, ::2, 1:], big[0, :1, 5], big[0, 0, 0], big[:0], big[0].bfloat16().T]
-    views += [big[0, 0].expand(700, -1), (big[0] * 1j).conj(), big > 0.5]
-    loaded = again([Remote(view) for view in views])
-    assert all(a.dtype == b.dtype and torch.equal(a, b) for a, b in zip(loaded, views, strict=True))
-    assert max(fetches) <= 2 << 20
-
-
-def test_remote_ties_are_kept_and_fetched_once(again, fetches):
-    weight = torch.nn.Parameter(torch.rand(30, 30))
-    first, tied, equal = again([Remote(weight), Remote(weight), Remote(weight.detach().clone())])
-    assert first is tied and first.requires_grad and first.data_ptr() != equal.data_ptr()
-    assert sum(fetches) == 2 * weight.nbytes
-
-
-def test_remote_tensors_go_to_safetensors_in_bounded_pieces(tmp_path, fetches):
-    big, path = torch.rand(1001, 1003).T, tmp_path / "m.safetensors"
-    native.save_file({"w": Remote(big)}, path, None, {"format": "safetensors"})
-    assert torch.equal(safetensors.torch.load_file(path)["w"], big)
-    assert max(fetches) <= 2 << 20

@@ -14,6 +14,7 @@ MAY_USE = {
     "model": MODEL,
     "transform": MODEL | {"os"},
     "graph": MODEL,
+    "device": MODEL | {"os"},
     "arena": MODEL | {"os"},
     "store": MODEL | {"os", "arena"},
     "coding": {"base"},

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from mstore import _files
 from mstore._errors import ArgumentError, Error, LossWarning
-from mstore._loader import Loader
+from mstore._loader import WINDOW_BYTES, Loader
 from mstore._model import Model, model_from
 from mstore._native import Framework, Mode, PathLike, native
 from mstore._remote import Remote
@@ -126,6 +126,9 @@ class OpenFile:
         return self._moved(self._model[name])
 
     def get_tensors(self) -> dict[str, Any]:
+        if self._loader.uploads:
+            unread = native.tensors_unread(self._model._handle, WINDOW_BYTES)
+            return dict(Loader("torch", self._loader.device).upload(unread))
         self._model._handle.will_read_all()
         # Other formats have ties, which copies would undo.
         if self._copies and self._model.format == "safetensors":
@@ -142,7 +145,11 @@ class OpenFile:
     def _moved(self, tensor: Any) -> Any:
         if self._loader.to_jax is not None:
             return self._loader.to_jax(tensor)
-        return tensor if self._loader.device is None else tensor.to(self._loader.device)
+        if self._loader.device is None:
+            return tensor
+        from mstore._torch.upload import to_device
+
+        return to_device([tensor], self._loader.device)[0]
 
 
 class _Rows:

@@ -56,6 +56,8 @@ def load_file(
     loader = Loader(framework, device, types)
     options = {"mode": mode, "select": listed(select), "verify": bool(verify), "subtree": subtree}
     options["dtype"] = dtype_name(dtype)
+    if loader.uploads:
+        return loader.upload(native.load_file_unread(path, options))
     return native.load_file(path, options).unpack(loader)
 
 

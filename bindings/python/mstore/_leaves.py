@@ -49,7 +49,8 @@ def _numpy_dtype(code: int, *, unpacked: bool = False) -> np.dtype[Any]:
     return np.dtype(getattr(ml_dtypes, name) if (unpacked or bits >= 8) and hasattr(ml_dtypes, name) else np.uint8)
 
 
-def _torch_dtype(code: int) -> Any:
+def torch_dtype(code: int) -> Any:
+    """None if torch has no such dtype."""
     import torch
 
     name = _TABLE[code][0]
@@ -66,7 +67,7 @@ def carrier(code: int, for_torch: bool) -> tuple[np.dtype[Any], Callable[[Any], 
     name, bits = _TABLE[code]
     if _is_numpys_own(name):
         return np.dtype(name), torch.from_numpy
-    raw, dtype = np.dtype(np.int16 if bits == 16 else np.uint8), _torch_dtype(code)
+    raw, dtype = np.dtype(np.int16 if bits == 16 else np.uint8), torch_dtype(code)
     return raw, torch.from_numpy if dtype is None else lambda array: torch.from_numpy(array).view(dtype)
 
 
@@ -160,7 +161,7 @@ def scalar_from(code: int, data: bytes) -> Any:
 
 
 def dtype_from(code: int, for_torch: bool) -> Any:
-    if for_torch and (dtype := _torch_dtype(code)) is not None:
+    if for_torch and (dtype := torch_dtype(code)) is not None:
         return dtype
     return _numpy_dtype(code, unpacked=True)
 

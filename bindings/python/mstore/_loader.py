@@ -8,6 +8,8 @@ from mstore._errors import ArgumentError
 from mstore._native import Framework
 
 _IS_TORCH = {None: None, "numpy": False, "np": False, "torch": True, "pt": True, "jax": False}
+#: How much of a remote's model is fetched at a time, on its way to a device. Two such windows are held.
+WINDOW_BYTES = 256 << 20
 #: Classes, or classes by the names that they were saved under.
 Types: TypeAlias = type | Iterable[type] | Mapping[str, type]
 
@@ -26,7 +28,7 @@ def _by_name(types: Types) -> dict[str, type]:
 
 
 class Loader:
-    """The native module reads `torch`, `device`, `types` and `cache`, and calls `place` and `to_jax`."""
+    """The native module reads `torch`, `device`, `types` and `cache`, and calls `place`, `on_device` and `to_jax`."""
 
     def __init__(self, framework: Framework, device: Any = None, types: Types = ()) -> None:
         if framework not in _IS_TORCH:
@@ -40,11 +42,22 @@ class Loader:
         self.device = None if device is None or str(device).partition(":")[0] == "cpu" else device
         if self.device is not None and self.torch is False:
             raise ArgumentError(f"NumPy has no device {device!r}; use framework='torch'")
+        #: Whether tensors go to the device by `upload`. Otherwise `place` moves them, if there is one.
+        self.uploads = False
+        self.on_device: Any = None
         if self.device is not None:
-            self.torch = True
+            from mstore._torch.upload import is_reachable
+
+            self.torch, self.uploads = True, is_reachable(device)
         self.types = _by_name(types) if types != () else {}
         #: Shared storages and tied tensors, so that each is made once.
         self.cache: dict[Any, Any] = {}
+
+    def upload(self, tree: Any) -> Any:
+        """Unpacks a native tree that need not have been read. A loader does this once."""
+        from mstore._torch.upload import unpack_on_device
+
+        return unpack_on_device(tree, self)
 
     def place(self, tensor: Any, storage: Any, offset: int) -> Any:
         """Moves a torch tensor to the device, and onto the one torch storage for the array `storage`."""

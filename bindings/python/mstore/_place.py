@@ -4,9 +4,9 @@ import operator
 import os
 from typing import Any, Literal, TypeAlias
 
-from mstore._loader import Loader, Types
+from mstore._loader import WINDOW_BYTES, Loader, Types
 from mstore._model import Model, model_from
-from mstore._native import Duration, Framework, Mode, PathLike, Strings, decoded, dtype_name, listed, seconds
+from mstore._native import Duration, Framework, Mode, PathLike, Strings, decoded, dtype_name, listed, native, seconds
 from mstore._reports import DiffReport, VerifyReport, diff_report, verify_report
 from mstore._version import Home, Ref, Version, identity, ref_text, version_from
 from mstore._watch import Watch, watch_from
@@ -60,8 +60,8 @@ class Place:
 
         `framework` is "numpy" ("np"), "torch" ("pt"), "jax", or None for what was saved. An array with a negative
         stride is copied for torch. `mode` is "private" for a copy-on-write mapping, "readonly", which torch cannot use,
-        or "copy" to map nothing. `verify` hashes what is selected first. `device` moves each torch storage once,
-        keeping ties.
+        or "copy" to map nothing. `verify` hashes what is selected first. `device` gives torch tensors there, with
+        their ties and views. Only the selected bytes move, straight from the files, and all have arrived on return.
 
         `select` is a glob on flat names or a list of them, in which "*" also matches "/". It prunes the tree, and
         unselected list items become None so that names do not shift. Matching nothing is an error.
@@ -82,6 +82,8 @@ class Place:
         loader = Loader(framework, device, types)
         options = {"mode": mode, "select": listed(select), "verify": bool(verify), "subtree": subtree}
         options["dtype"] = dtype_name(dtype)
+        if loader.uploads:
+            return loader.upload(native.load_unread(self._handle, ref_text(ref), options, WINDOW_BYTES))
         return self._handle.load(ref_text(ref), options).unpack(loader)
 
     def open(self, ref: Ref, *, framework: Framework = None, mode: Mode = "private", verify: bool = False) -> Model:

@@ -12,6 +12,7 @@
 #include "formats/io/checkpoint_names.hpp"
 #include "formats/io/json.hpp"
 #include "formats/io/opaque.hpp"
+#include "tensor/far_view.hpp"
 #include "tensor/layout.hpp"
 #include "tensor/memory.hpp"
 #include "tree/names.hpp"
@@ -202,7 +203,10 @@ Layout lay_out(const std::string& subject, std::span<const NamedTensor> tensors,
                            [&](std::size_t i) { return info(tensors[i].tensor.dtype()).size(); });
   std::vector<std::uint64_t> offsets(tensors.size());
   std::uint64_t total = 0;
-  for (const std::size_t i : order) offsets[i] = std::exchange(total, total + tensors[i].tensor.nbytes());
+  for (const std::size_t i : order) {
+    offsets[i] = std::exchange(total, total + tensors[i].tensor.nbytes());
+    expect_read(tensors[i].tensor, 0, tensors[i].tensor.nbytes());
+  }
 
   std::string header = "{";
   if (const Dict strings = metadata_as_text("safetensors", metadata);

@@ -26,6 +26,7 @@ from mstore._loader import Loader, Types
 from mstore._native import PathLike, native
 from mstore._remote import Remote
 from mstore._store import Store
+from mstore._torch.upload import copy_into
 from mstore._version import Ref, Version
 
 #: What a remote's tensors are fetched into, on their way to another device, dtype or layout.
@@ -84,12 +85,6 @@ def _described(code: int | None, shape: list[int]) -> Any:
 
 def _some(names: list[str]) -> str:
     return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-
-
-def _copy_to_targets(pairs: list[tuple[Any, Any]]) -> None:
-    """Every copy from main memory to a target on another device, or of another dtype or layout."""
-    for target, source in pairs:
-        target.copy_(source)
 
 
 def _in_slices(read: _Read) -> Iterator[_Read]:
@@ -243,7 +238,7 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         if isinstance(self._source, Remote):
             self._stage(indirect)
         else:
-            _copy_to_targets([(read.target, self._mapped(read)) for read in indirect])
+            copy_into([(read.target, self._mapped(read)) for read in indirect])
         for request, target in zip(requests, targets, strict=True):
             planner.commit_tensor(request, target)
         return list(rounded)
@@ -278,7 +273,7 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
                 batch.append((target, _Read(item, offsets, staged)))
                 size += staged.nbytes
             self._fill([read for _, read in batch])
-            _copy_to_targets([(target, read.target) for target, read in batch])
+            copy_into([(target, read.target) for target, read in batch])
 
     def _load_values(self, requests: list[Any], planner: Any) -> None:
         positions = [self._items[request.storage_index.fqn].position for request in requests]

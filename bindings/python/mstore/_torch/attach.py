@@ -4,6 +4,7 @@ import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from mstore._errors import ArgumentError, Error
 from mstore._leaves import carrier, dtype_code, plain_array
 from mstore._model import Model
+from mstore._torch.upload import copy_into, in_batches, is_reachable, to_device
 
 
 class MismatchError(Error, RuntimeError):
@@ -68,10 +70,10 @@ def attach(module: Any, tree: Mapping[str, Any], strict: bool = True) -> AttachR
     """Makes the module's parameters and buffers use the tree's memory, keeping the ties of both.
 
     A tensor is copied only to reach the module's dtype or device, or into this rank's shard of a DTensor. Each old
-    tensor is freed before the next is copied. `MismatchError` is raised, with the module unchanged, for a wrong
-    shape, for plain values where the module has quantised ones, for anything that would stay on the meta device,
-    for tied names with different values, and if `strict` for a missing or unexpected name. One name of a tie is
-    enough. Hooks that rename keys during `load_state_dict` do not apply to parameters and buffers.
+    tensor is freed before the next is copied; on a GPU, each 512 MiB of them. `MismatchError` is raised, with the
+    module unchanged, for a wrong shape, for plain values where the module has quantised ones, for anything that would
+    stay on the meta device, for tied names with different values, and if `strict` for a missing or unexpected name.
+    One name of a tie is enough. Hooks that rename keys during `load_state_dict` do not apply to parameters and buffers.
 
     An optimizer made beforehand goes on working, except for lazy layers, recurrent layers on the meta device, and
     parameters that the tree ties but the module did not: those get new Parameter objects.
@@ -176,13 +178,21 @@ class _Plan:
         # Keys hold addresses, so each source is kept with its result.
         converted: dict[tuple[Any, ...], tuple[_Source, Any]] = {}
         made: dict[tuple[Any, ...], Any] = {}
+        shards: list[tuple[Any, Any]] = []
         while self.moves:
             target, source, device = self.moves.popleft()
             if _is_sharded(target):
-                _fill_shard(target, source.values())
+                pair = target.to_local(), _shard_of(source.values(), target)
+                # What is no view of the tree would pile up.
+                if source.reason is None and pair[1].is_cpu and not pair[0].is_cpu:
+                    shards.append(pair)
+                else:
+                    copy_into([pair])
                 continue
             conversion = (view_of(source.tensor), target.dtype, device)
-            if conversion not in converted:
+            if conversion not in converted and _is_upload(source, device):
+                self._upload(conversion, source, converted)
+            elif conversion not in converted:
                 values = source.values().detach()
                 fits = (values.dtype, values.device) == (target.dtype, device)
                 converted[conversion] = source, values if fits else values.to(device, target.dtype)
@@ -193,12 +203,31 @@ class _Plan:
                 made[key] = _repointed(target, values) if is_parameter else values
             for owner, name in self.holders[id(target)]:
                 setattr(owner, name, made[key])
+        copy_into(shards)
         if self.other_state:
             # Copying a tensor onto itself does nothing, and some modules' loaders need every name.
             whole: Any = OrderedDict(self.module.state_dict(keep_vars=True))
             whole.update((name, self.tree[name]) for name in self.other_state)
             whole._metadata = getattr(self.tree, "_metadata", None) or self.module.state_dict()._metadata
             self.module.load_state_dict(whole, strict=False)
+
+    def _upload(self, first: tuple[Any, ...], source: _Source, converted: dict[tuple[Any, ...], Any]) -> None:
+        """Also makes the next conversions that are bound for that device, so that they travel together."""
+        device = first[2]
+        later = (
+            ((view_of(other.tensor), target.dtype, device), other)
+            for target, other, to in self.moves
+            if to == device and _is_upload(other, device) and not _is_sharded(target)
+        )
+        wanted = chain([(first, source)], (pair for pair in later if pair[0] not in converted))
+        batch = dict(next(in_batches(wanted, lambda pair: pair[1].tensor.numel() * pair[1].tensor.element_size())))
+        arrived = deque(to_device([each.values().detach() for each in batch.values()], device))
+        for conversion, each in batch.items():
+            converted[conversion] = each, arrived.popleft().to(conversion[1])
+
+
+def _is_upload(source: _Source, device: Any) -> bool:
+    return source.device != device and source.device.type == "cpu" and is_reachable(device)
 
 
 def _is_sharded(tensor: Any) -> bool:
@@ -218,16 +247,24 @@ def _unlike(name: str, source: Any, target: Any) -> str | None:
     return None
 
 
-def _fill_shard(target: Any, values: Any) -> None:
+def _shard_of(values: Any, target: Any) -> Any:
     """Every rank has the whole tensor, so none waits for another."""
     if _is_sharded(values):
-        shard = values.to_local()
-    else:
-        from torch.distributed.tensor import distribute_tensor
+        return values.to_local()
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
-        shard = distribute_tensor(values.detach(), target.device_mesh, target.placements, src_data_rank=None).to_local()
-    with torch.no_grad():
-        target.to_local().copy_(shard)
+    mesh, shard = target.device_mesh, values.detach()
+    place = mesh.get_coordinate()
+    if place is None or is_wrapper(values) or any(type(each) not in (Replicate, Shard) for each in target.placements):
+        # This moves the whole tensor to the device first.
+        return distribute_tensor(shard, mesh, target.placements, src_data_rank=None).to_local()
+    for axis, placement in enumerate(target.placements):
+        if type(placement) is Shard:
+            length = shard.shape[placement.dim]
+            step = -(-length // mesh.size(axis))
+            start = min(place[axis] * step, length)
+            shard = shard.narrow(placement.dim, start, min(step, length - start))
+    return shard
 
 
 def _same_values(one: _Source, other: _Source) -> bool:

@@ -8,6 +8,7 @@ import torch
 
 from mstore._composite import Composite
 from mstore._errors import FormatError
+from mstore._torch.download import check_storage
 
 _SPARSE_PARTS = {
     "torch.sparse_coo": ("indices", "values"),
@@ -45,49 +46,18 @@ def lower(value: Any, dtype_code: Callable[[Any], int | None]) -> tuple[Any, ...
     if tensor.is_nested or tensor.layout != torch.strided:
         kind = "nested" if tensor.is_nested else tensor.layout
         raise TypeError(f"mstore does not hold a {kind} tensor; convert it to a dense one")
-    return _lower_remote(value, tensor, code)
+    return _lower_on_device(value, tensor, code)
 
 
-def _lower_remote(original: Any, tensor: Any, code: int) -> tuple[Any, ...]:
-    """A tensor on another device, which is fetched one chunk at a time."""
-    if tensor.is_cuda:
-        if tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0:
-            raise TypeError("its storage has been freed")
-        # The chunks are fetched by other threads, which are not on this thread's stream.
-        torch.cuda.current_stream(tensor.device).synchronize()
+def _lower_on_device(original: Any, tensor: Any, code: int) -> tuple[Any, ...]:
+    check_storage(tensor)
     shape = tuple(tensor.shape)
     if str(tensor.dtype).endswith("_x2"):
         if not shape or not tensor.is_contiguous():
             raise TypeError("a packed tensor must be contiguous, with at least one dimension")
         shape = (*shape[:-1], shape[-1] * 2)
-    size = tensor.element_size()
-
-    def read(offset: int, length: int) -> bytes:
-        part = _elements(tensor, offset // size, (offset + length) // size)
-        fetched = torch.empty(part.shape, dtype=part.dtype, device="cpu").copy_(part.cpu())
-        return bytes(fetched.view(torch.uint8).numpy())
-
-    # Devices that compute lazily give every tensor a null address. The result keeps the id from being reused.
-    place = tensor.data_ptr() or f"object {id(original)}"
-    view = (tensor.device, place, code, shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
     parameter = isinstance(original, torch.nn.Parameter)
-    return "deferred", code, shape, read, repr(view), parameter, parameter and original.requires_grad, original
-
-
-def _elements(tensor: Any, start: int, stop: int) -> Any:
-    """A range of elements in C order, without making the whole tensor contiguous."""
-    if tensor.dim() <= 1 or tensor.is_contiguous():
-        return tensor.reshape(-1)[start:stop]
-    row = tensor[0].numel()
-    first, last = -(-start // row), stop // row
-    if first > last:
-        return _elements(tensor[last], start - last * row, stop - last * row)
-    pieces = [tensor[first:last].reshape(-1)]
-    if start < first * row:
-        pieces.insert(0, _elements(tensor[first - 1], start - (first - 1) * row, row))
-    if stop > last * row:
-        pieces.append(_elements(tensor[last], 0, stop - last * row))
-    return torch.cat(pieces)
+    return "device", code, shape, tensor, original, parameter, parameter and original.requires_grad
 
 
 def _lower_sparse(original: Any, tensor: Any) -> tuple[Any, ...]:

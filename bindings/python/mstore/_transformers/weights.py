@@ -1,7 +1,8 @@
 """Building a transformers model on a version's mapped weights."""
 
+import copy
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
@@ -12,6 +13,7 @@ import torch
 
 from mstore._errors import FormatError
 from mstore._torch.attach import MismatchError, attach, is_wrapper, some, transient_buffers, view_of
+from mstore._torch.upload import in_batches, is_reachable, to_device
 from mstore._transformers.config import generation_config, model_class, read_config
 from mstore._transformers.recipe import recall_conversions
 from mstore._transformers.stored import BUFFERS_KEY, CONFIG, Folder, LoadWarning, digest, extra_weight_files, is_torchao
@@ -78,6 +80,15 @@ class _Weights(dict[str, Any]):
         self.as_run = BUFFERS_KEY in self.metadata and CONFIG in folder
         self.key_mapping = key_mapping
         self.buffers: dict[str, Any] = {}
+        #: The model and its settings, from `fit` until the weights are asked for.
+        self._bound_for: tuple[Any, Any] | None = None
+
+    def items(self) -> Any:
+        """transformers asks once it has reserved the devices' memory, and finds these tensors there already."""
+        if self._bound_for is None:
+            return super().items()
+        (model, settings), self._bound_for = self._bound_for, None
+        return (dict(self) | _on_devices(dict(self), model, settings)).items()
 
     def fit(self, model: Any, settings: Any) -> None:
         # transformers would report non-persistent buffers as unexpected.
@@ -90,6 +101,8 @@ class _Weights(dict[str, Any]):
                 del self[alias]
         if settings is None:
             return
+        if getattr(settings, "device_map", None) and getattr(settings, "device_mesh", None) is None:
+            self._bound_for = model, settings
         quantizer = settings.hf_quantizer
         if quantizer is not None and quantizer.pre_quantized:
             if is_torchao(quantizer):
@@ -106,6 +119,52 @@ class _Weights(dict[str, Any]):
             return []
         # The class is another than was saved, such as the language model of one that also sees.
         return [each for each in conversions if all(each.rename_source_key(name)[1] is None for name in fitting)]
+
+
+def _on_devices(tensors: Mapping[str, Any], model: Any, settings: Any) -> dict[str, Any]:
+    """Those that become the model's own. What transformers would merge, split or quantise, it moves one by one."""
+    quantizer = settings.hf_quantizer
+    if quantizer is not None and not quantizer.pre_quantized:
+        return {}
+    own = model.state_dict(keep_vars=True)
+    # Otherwise it may choose a dtype that keeps more than the model's own does.
+    may_convert = quantizer is None and not settings.dtype_plan
+    bound: dict[Any, list[tuple[str, Any]]] = defaultdict(list)
+    # Some remember the names that they have seen.
+    conversions = copy.deepcopy(settings.weight_mapping or [])
+    for name, tensor in tensors.items():
+        renamed = _renamed(name, conversions)
+        if renamed is None or (held := _stored_name(renamed, own, model)) is None or is_wrapper(own[held]):
+            continue
+        device, dtype = _device_for(held, settings.device_map), own[held].dtype
+        if device in ("disk", "meta") or not is_reachable(device):
+            continue
+        if dtype == tensor.dtype or (may_convert and renamed == name):
+            bound[device].append((name, dtype))
+    arrived: dict[str, Any] = {}
+    for device, names in bound.items():
+        # Only what must be converted is held twice.
+        for batch in in_batches(names, lambda pair: (pair[1] != tensors[pair[0]].dtype) * tensors[pair[0]].nbytes):
+            moved = to_device([tensors[name].detach() for name, _ in batch], device)
+            arrived |= {name: tensor.to(dtype) for (name, dtype), tensor in zip(batch, moved, strict=True)}
+            del moved
+    return arrived
+
+
+def _renamed(name: str, conversions: Any) -> str | None:
+    """None if more than its name will change."""
+    for each in sorted(conversions, key=lambda each: hasattr(each, "operations")):
+        renamed, pattern = each.rename_source_key(name)
+        if pattern is not None and hasattr(each, "operations"):
+            return None
+        name = renamed
+    return name
+
+
+def _device_for(name: str, device_map: Mapping[str, Any]) -> Any:
+    while name and name not in device_map:
+        name = name.rpartition(".")[0]
+    return device_map.get(name, "cpu")
 
 
 @cache

@@ -1,0 +1,6 @@
+sources = files(
+  'bus_thread.cpp',
+  'cargo.cpp',
+  'download.cpp',
+  'upload.cpp',
+)
