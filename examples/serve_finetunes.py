@@ -64,6 +64,8 @@ def predict(model: Any, tokens: list[int]) -> list[float]:
 
 def work(listener: socket.socket, load: Callable[[], Models]) -> None:
     """Answers POST /NAME, whose body is a list of tokens."""
+    # torch remakes its thread pool on first use after a fork, and fails if two requests do that at once.
+    torch.set_num_threads(1)
     models = load()
 
     class Handler(BaseHTTPRequestHandler):
