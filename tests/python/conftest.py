@@ -1,7 +1,11 @@
 import contextlib
+import gc
 import json
 import os
+import runpy
+import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import backends
@@ -19,6 +23,17 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "long: takes minutes, and runs only with --long")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing the frameworks makes a million lasting objects, which each full collection would visit again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(config, items):
@@ -45,7 +60,9 @@ def _no_cloud():
 
 @pytest.fixture(scope="session")
 def minio():
-    with servers.MinIO() as server:
+    """In memory where there is room, since its syncs would take most of the time."""
+    memory = Path("/dev/shm")
+    with servers.MinIO(memory if shutil.disk_usage(memory).free > 4 << 30 else None) as server:
         yield server
 
 
@@ -120,6 +137,18 @@ def cli():
         done = subprocess.run(["mstore", *map(str, arguments)], capture_output=True, text=True, check=False)
         assert done.returncode == status, done.stdout + done.stderr
         return json.loads(done.stdout) if "--json" in arguments and done.stdout else done
+
+    return run
+
+
+@pytest.fixture
+def run_example(monkeypatch, capfd):
+    """Gives what a script of examples/ prints. It runs in this process, which has its slow imports already."""
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [str(ROOT / "examples" / name), *arguments])
+        runpy.run_path(sys.argv[0], run_name="__main__")
+        return capfd.readouterr().out
 
     return run
 

@@ -16,6 +16,11 @@ from mstore.transformers import from_pretrained, load_tokenizer
 pytestmark = pytest.mark.filterwarnings("error::mstore.transformers.LoadWarning")
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 TEXT = "Memory-mapped weights load at once, and are shared."
+SMALL = "sentence-transformers/all-MiniLM-L6-v2", hf.AutoModel
+
+
+def large(name, auto):
+    return pytest.param(name, auto, marks=pytest.mark.long)
 
 
 @pytest.fixture(autouse=True)
@@ -50,9 +55,10 @@ def mapped_share(model, store):
 @pytest.mark.parametrize(
     "name, auto",
     [
-        ("openai-community/gpt2", hf.AutoModelForCausalLM),
-        ("google-t5/t5-small", hf.AutoModelForSeq2SeqLM),
-        ("google-bert/bert-base-uncased", hf.AutoModelForMaskedLM),
+        SMALL,
+        large("openai-community/gpt2", hf.AutoModelForCausalLM),
+        large("google-t5/t5-small", hf.AutoModelForSeq2SeqLM),
+        large("google-bert/bert-base-uncased", hf.AutoModelForMaskedLM),
     ],
 )
 def test_an_imported_model_is_mapped_and_gives_transformers_outputs(store, name, auto):
@@ -68,10 +74,7 @@ def test_an_imported_model_is_mapped_and_gives_transformers_outputs(store, name,
         assert ours.generation_config == theirs.generation_config
 
 
-@pytest.mark.parametrize(
-    "name, auto",
-    [("distilbert/distilgpt2", hf.AutoModelForCausalLM), ("sentence-transformers/all-MiniLM-L6-v2", hf.AutoModel)],
-)
+@pytest.mark.parametrize("name, auto", [SMALL, large("distilbert/distilgpt2", hf.AutoModelForCausalLM)])
 def test_a_snapshot_goes_in_and_out_unchanged(store, tmp_path, name, auto):
     folder, exported = snapshot(name), tmp_path / "exported"
     store.import_model(folder, name)

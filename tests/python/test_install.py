@@ -155,6 +155,7 @@ def test_the_sdist_does_the_main_job(dist, tmp_path):
     check_in_a_new_environment(tmp_path, *FROM_SOURCE, only(dist, "*.tar.gz"))
 
 
+@pytest.mark.long
 def test_a_git_url_does_the_main_job(clone, tmp_path):
     check_in_a_new_environment(tmp_path, *FROM_SOURCE, f"git+{clone.as_uri()}")
 

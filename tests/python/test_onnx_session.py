@@ -194,7 +194,7 @@ def test_a_model_without_a_sound_graph(store):
         mstore.onnx.session(store, store.derive("m", files={"model.onnx": b"\xff" * 9}))
 
 
-@pytest.mark.parametrize("file", ["onnx/model.onnx", "onnx/model_quantized.onnx"])
+@pytest.mark.parametrize("file", [pytest.param("onnx/model.onnx", marks=pytest.mark.long), "onnx/model_quantized.onnx"])
 def test_minilm_gives_the_same_embeddings_in_less_private_memory(store, file):
     folder = snapshot_download("Xenova/all-MiniLM-L6-v2", allow_patterns=["*.json", file])
     store.import_model(folder, "minilm", select=["*.json", file])

@@ -6,12 +6,10 @@ import itertools
 import json
 import random
 import re
-import shutil
 import subprocess
 import sys
 import threading
 from datetime import timedelta
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -36,14 +34,6 @@ def assert_holds(place, numbers):
     assert [version.number for version in (place.log("m") if numbers else [])] == sorted(numbers, reverse=True)
     for number in numbers:
         np.testing.assert_equal(dict(place.load(f"m:v{number}")), model(number))
-
-
-@pytest.fixture(scope="module")
-def minio():
-    """In memory where there is room, since its syncs would take most of the time."""
-    memory = Path("/dev/shm")
-    with servers.MinIO(memory if shutil.disk_usage(memory).free > 1 << 30 else None) as server:
-        yield server
 
 
 @pytest.fixture(scope="module")

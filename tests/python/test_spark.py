@@ -334,6 +334,7 @@ def test_unpersist_and_destroy(sc, cache):
     assert_arrives(sc, shared.broadcast(sc, tree), tree)
 
 
+@pytest.mark.long
 def test_a_real_model_infers_and_trains_as_in_one_process(sc, cache, capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "spark_inference_and_training.py"))["run"](sc, cache)
     printed = capsys.readouterr().out

@@ -15,6 +15,7 @@ import pytest
 import torch
 import transformers as hf
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from toy_models import output, tokenizer, toy
 
 import mstore
@@ -59,6 +60,22 @@ def test_verify_and_mode(store, llama):
     assert torch.equal(output(copied), output(llama))
     with pytest.raises(mstore.CorruptError, match="lm_head"):
         from_pretrained(store, "m", verify=True)
+
+
+OLD_NAMES = {
+    "gpt2": lambda name: name.removeprefix("transformer."),
+    "bert": lambda name: name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"),
+}
+OLD_BUFFERS = {"gpt2": "h.0.attn.bias", "bert": "bert.embeddings.position_ids"}
+
+
+@pytest.mark.parametrize("kind", OLD_NAMES)
+def test_an_old_checkpoints_names_load_mapped(store, tmp_path, kind):
+    (model := toy(kind)).save_pretrained(tmp_path / "hub")
+    path = tmp_path / "hub/model.safetensors"
+    old = {OLD_NAMES[kind](name): tensor.clone() for name, tensor in load_file(path).items()}
+    save_file(old | {OLD_BUFFERS[kind]: torch.arange(512)[None]}, path, {"format": "pt"})
+    assert torch.equal(output(from_pretrained(store, store.import_model(tmp_path / "hub", "m"))), output(model))
 
 
 def test_a_subfolder(store, tmp_path):
