@@ -64,15 +64,23 @@ def measure(scratch: Path, rank: int, ranks: int) -> dict[str, list[float]]:
         return [growth.item()]
 
     if ranks == 3:
-        exchange, received = Link.__call__, []
+        exchange, received, previous = Link.__call__, [], []
 
         def counting(link: Link, messages: Any) -> None:
-            received.extend(length for _, _, length in messages[1])
+            lengths = [length for _, _, length in messages[1]]
+            # A table follows its length, and a round's message ends in a status byte.
+            if lengths != [8] and previous != [8]:
+                received.extend(length - 1 for length in lengths)
+            previous[:] = lengths
             exchange(link, messages)
 
         Link.__call__ = counting
         samples = {"memory mstore": most_growth("mstore"), "received": [sum(received) / MIB]}
         samples |= {f"memory {name}": most_growth(name) for name in ("remote", "dcp")}
+        for tensor in list(state.values())[::10]:
+            tensor.to_local().neg_()
+        save("mstore")
+        samples["added"] = [store.resolve("m").bytes_added / MIB]
     else:
         loaded = {name: torch.zeros_like(tensor) for name, tensor in state.items()}
         samples = interleave({f"save {name}": lambda name=name: timed_save(name) for name in readers})
@@ -114,6 +122,7 @@ def rows(scratch: Path) -> list[dict[str, Any]]:
         row(f"Durable save of {size:,.0f} MiB, 2 ranks", two["save mstore"], "DCP", two["save dcp"], 1.5),
         row(f"Load of {size:,.0f} MiB, 2 ranks", two["load mstore"], "DCP", two["load dcp"], 2),
         row(received, three["received"], "the model", [size], 6, unit="MiB"),
+        row("Added with nine tenths frozen, 3 ranks", three["added"], "the model", [size], 8, unit="MiB"),
         row("Extra memory of a rank, to a store", three["memory mstore"], "the limit", [128], 1, **memory),
         row("Extra memory of a rank, to a remote", three["memory remote"], "the limit", [128], 1, **memory),
     ]
