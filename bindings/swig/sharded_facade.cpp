@@ -1,5 +1,7 @@
 #include "sharded_facade.hpp"
 
+#include <future>
+
 #include "api/plain.hpp"
 #include "api/remote_access.hpp"
 #include "options.hpp"
@@ -32,7 +34,10 @@ class ScriptLink final : public sharded::Link {
         exchange_(exchange) {}
 
   void exchange(std::span<const Message> sends, std::span<const Message> receives) override {
-    exchange_.function->call(Tuple{{listed(sends), listed(receives)}});
+    // On this thread, a signal's handler could raise halfway through, and leave the ranks out of step.
+    std::async(std::launch::async, [&] {
+      exchange_.function->call(Tuple{{listed(sends), listed(receives)}});
+    }).get();
   }
 
  private:

@@ -1,5 +1,6 @@
 """Real ranks over gloo on the loopback, forked from one process that has imported torch."""
 
+import functools
 import importlib
 import multiprocessing
 import os
@@ -71,10 +72,11 @@ def _run(count, environment, function, arguments):
         return [outcomes[number] for number in range(count)]
 
 
-class Ranks(ProcessPoolExecutor):
-    def __init__(self):
-        super().__init__(1, multiprocessing.get_context("spawn"), _import_slow_modules)
+@functools.cache
+def _parent():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _import_slow_modules)
 
-    def __call__(self, count, function, *arguments):
-        """What a module's function returns on each of so many ranks."""
-        return self.submit(_run, count, dict(os.environ), function, arguments).result()
+
+def on_ranks(count, function, *arguments):
+    """What a module's function returns on each of so many ranks."""
+    return _parent().submit(_run, count, dict(os.environ), function, arguments).result()

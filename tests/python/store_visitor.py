@@ -11,6 +11,8 @@ import mstore
 
 def fingerprint(tree):
     def described(value):
+        if type(value).__name__ == "Tensor":
+            value = value.numpy()
         if isinstance(value, np.ndarray):
             return value.dtype.str, value.shape, hashlib.sha256(value.tobytes()).hexdigest()
         if isinstance(value, mstore.Composite):

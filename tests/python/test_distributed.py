@@ -15,9 +15,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from gloo_ranks import KILLED, Ranks
+from gloo_ranks import KILLED, on_ranks
+from torch.distributed._shard.sharded_tensor import Shard as LocalShard
+from torch.distributed._shard.sharded_tensor import ShardMetadata, init_from_local_shards
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.distributed.device_mesh import init_device_mesh
@@ -30,16 +33,10 @@ from mstore._distributed import link, reader
 from mstore.distributed import StorageReader, StorageWriter
 
 MIB = 1 << 20
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is .*single process")
 
 
-@pytest.fixture(scope="module")
-def ranks():
-    with Ranks() as run:
-        yield run
-
-
-@pytest.fixture(params=["store", "folder", "bucket"])
+@pytest.fixture(params=["store", pytest.param("folder", marks=pytest.mark.long), "bucket"])
 def target(request, store, tmp_path):
     if request.param == "store":
         return store
@@ -155,10 +152,10 @@ def save_and_load_every_layout(target, name):
     return version
 
 
-def test_every_layout_gives_the_version_of_a_plain_save(ranks, target, tmp_path):
+def test_every_layout_gives_the_version_of_a_plain_save(target, tmp_path):
     plain = mstore.Store(tmp_path / "plain")
     expected = plain.save("m", whole_tree(), metadata={"step": 1}, files={"a.txt": b"b"})
-    first, *others = ranks(4, save_and_load_every_layout, target, "m")
+    first, *others = on_ranks(4, save_and_load_every_layout, target, "m")
     assert (first.id, first.tags, first.metadata) == (expected.id, ("best",), {"step": 1})
     assert others == [first] * 3 and target.log("m") == [first]
     assert target.seal("m") == plain.seal("m") and target.verify().ok
@@ -168,7 +165,7 @@ def test_every_layout_gives_the_version_of_a_plain_save(ranks, target, tmp_path)
         assert 0 < first.bytes_added < expected.bytes_added
         assert mstore.Store(tmp_path / "host").pull(target, "m").versions[0].id == expected.id
 
-    again = ranks(3, save_and_load_every_layout, target, "m")[0]
+    again = on_ranks(3, save_and_load_every_layout, target, "m")[0]
     assert (again.id, again.number, again.bytes_added) == (expected.id, 2, 0)
     assert save(whole_tree(), target, metadata={"step": 1}, files={"a.txt": b"b"}).id == expected.id
     collect(target)
@@ -187,9 +184,30 @@ def save_stages(store):
     return save({"layers": {str(rank): noise(rank, 4)}}, store).id
 
 
-def test_ranks_may_hold_different_keys(ranks, store):
+def test_ranks_may_hold_different_keys(store):
     whole = {"layers": {str(rank): noise(rank, 4) for rank in range(3)}}
-    assert ranks(3, save_stages, store) == [store.save("whole", whole).id] * 3
+    assert on_ranks(3, save_stages, store) == [store.save("whole", whole).id] * 3
+
+
+def save_sharded_tensors(store):
+    """As the first FSDP makes them. Each rank has two blocks of columns."""
+    rank, whole = dist.get_rank(), noise(0, 700, 800)
+
+    def sharded(tensor):
+        starts = 200 * rank, 200 * (rank + 2)
+        places = [ShardMetadata([0, start], [700, 200], f"rank:{rank}/cpu") for start in starts]
+        blocks = [tensor[:, start : start + 200].contiguous() for start in starts]
+        return init_from_local_shards([LocalShard(*pair) for pair in zip(blocks, places, strict=True)], 700, 800)
+
+    version = save({"w": sharded(whole)}, store)
+    loaded = load({"w": sharded(torch.zeros_like(whole))}, store)["w"]
+    for ours, theirs in zip(loaded.local_shards(), sharded(whole).local_shards(), strict=True):
+        assert torch.equal(ours.tensor, theirs.tensor)
+    return version.id
+
+
+def test_a_rank_may_hold_several_shards_of_a_tensor(store):
+    assert on_ranks(2, save_sharded_tensors, store) == [store.save("plain", {"w": noise(0, 700, 800)}).id] * 2
 
 
 # Training
@@ -240,11 +258,11 @@ def reshard(store):
     return save(load(state_of(*trainee(False)), store), store, "resharded")
 
 
-def test_a_run_with_fsdp_and_tensor_parallelism_resumes_on_any_ranks(ranks, store, tmp_path):
-    ranks(4, train_and_save, store, tmp_path / "dcp")
+def test_a_run_with_fsdp_and_tensor_parallelism_resumes_on_any_ranks(store, tmp_path):
+    on_ranks(4, train_and_save, store, tmp_path / "dcp")
     dcp_to_torch_save(tmp_path / "dcp", tmp_path / "merged.pt")
     torch.testing.assert_close(store.load("m")["model"], torch.load(tmp_path / "merged.pt")["model"], rtol=0, atol=0)
-    version = ranks(3, reshard, store)[0]
+    version = on_ranks(3, reshard, store)[0]
     assert (version.id, version.bytes_added) == (store.resolve("m").id, 0)
 
 
@@ -264,9 +282,24 @@ def save_in_the_background(store):
     return [saving.result().storage_data.id for saving in savings]
 
 
-def test_a_background_save_is_of_the_moment_of_its_call(ranks, store):
+def test_a_background_save_is_of_the_moment_of_its_call(store):
     expected = [store.save("plain", {"w": noise(seed, 1500, 1000)}, metadata={"step": 1}).id for seed in (0, 1)]
-    assert ranks(2, save_in_the_background, store) == [expected] * 2
+    assert on_ranks(2, save_in_the_background, store) == [expected] * 2
+
+
+def save_through_a_kept_stager(store):
+    stager, group = DefaultStager(StagingOptions(False, False, False, False)), dist.new_group(backend="gloo")
+    state, writer, ids = rows(), StorageWriter(store, "m", expect=False), []
+    for _ in range(2):
+        saving = dcp.async_save(state, storage_writer=writer, process_group=group, async_stager=stager)
+        state["w"].neg_()
+        ids.append(saving.result().storage_data.id)
+    return ids
+
+
+def test_a_writer_and_a_stager_serve_many_background_saves(store):
+    expected = [store.save("plain", {"w": sign * noise(0, 1500, 1000)}).id for sign in (1, -1)]
+    assert on_ranks(2, save_through_a_kept_stager, store) == [expected] * 2
 
 
 def save_in_another_process(store):
@@ -286,9 +319,9 @@ def save_in_another_process(store):
 
 
 @pytest.mark.long
-def test_a_background_save_may_run_in_another_process(ranks, store):
+def test_a_background_save_may_run_in_another_process(store):
     expected = store.save("plain", {"w": noise(0, 1500, 1000)}).id
-    assert [result.storage_data.id for result in ranks(2, save_in_another_process, store)] == [expected] * 2
+    assert [result.storage_data.id for result in on_ranks(2, save_in_another_process, store)] == [expected] * 2
 
 
 def save_from_some_ranks(store):
@@ -300,8 +333,8 @@ def save_from_some_ranks(store):
     save(rows(), store, "all")
 
 
-def test_a_group_of_some_ranks_can_save(ranks, store):
-    ranks(3, save_from_some_ranks, store)
+def test_a_group_of_some_ranks_can_save(store):
+    on_ranks(3, save_from_some_ranks, store)
     assert store.resolve("some").id == store.resolve("all").id == store.save("m", {"w": noise(0, 1500, 1000)}).id
 
 
@@ -315,8 +348,8 @@ def save_with_cached_plans(store):
         assert (writer.version.number, writer.version.id) == (seed + 1, store.save("plain", whole).id)
 
 
-def test_cached_plans_carry_nothing_over_from_an_earlier_save(ranks, store):
-    ranks(2, save_with_cached_plans, store)
+def test_cached_plans_carry_nothing_over_from_an_earlier_save(store):
+    on_ranks(2, save_with_cached_plans, store)
 
 
 def save_mostly_frozen(store):
@@ -324,8 +357,8 @@ def save_mostly_frozen(store):
     return [save(frozen | {"head": spread(noise(i, 99, 9), line(), Shard(0))}, store).bytes_added for i in range(2)]
 
 
-def test_a_frozen_part_is_stored_once(ranks, store):
-    assert ranks(3, save_mostly_frozen, store)[0] == [4500 * 4000 + 99 * 36, 99 * 36]
+def test_a_frozen_part_is_stored_once(store):
+    assert on_ranks(3, save_mostly_frozen, store)[0] == [4500 * 4000 + 99 * 36, 99 * 36]
 
 
 def read_own_rows(source):
@@ -338,9 +371,9 @@ def read_own_rows(source):
     return bytes_read() - before
 
 
-def test_each_rank_reads_only_its_part(ranks, local_target):
+def test_each_rank_reads_only_its_part(local_target):
     save({"w": noise(0, 9000, 1000)}, local_target)
-    assert all(9e6 < count < 17e6 for count in ranks(3, read_own_rows, local_target))
+    assert all(9e6 < count < 17e6 for count in on_ranks(3, read_own_rows, local_target))
 
 
 # Failures and rivals
@@ -367,10 +400,10 @@ def files_of(target):
 
 
 @pytest.mark.parametrize("victim", [0, 2])
-def test_a_killed_rank_leaves_no_version_and_gc_frees_the_rest(ranks, local_target, victim):
+def test_a_killed_rank_leaves_no_version_and_gc_frees_the_rest(local_target, victim):
     before = save({"w": noise(0, 9)}, local_target)
     files = files_of(local_target)
-    assert ranks(3, save_until_killed, local_target, victim) == [KILLED if i == victim else None for i in range(3)]
+    assert on_ranks(3, save_until_killed, local_target, victim) == [KILLED if i == victim else None for i in range(3)]
     assert local_target.log("m") == [before]
     if victim > 0 and isinstance(local_target, mstore.Remote):
         assert len(files_of(local_target)) > len(files)
@@ -402,11 +435,29 @@ def fail_in_turn(target, elsewhere):
     return version
 
 
-def test_what_fails_on_one_rank_fails_on_all_and_leaves_nothing(ranks, local_target, tmp_path):
-    version = ranks(3, fail_in_turn, local_target, type(local_target)(tmp_path / "elsewhere"))[0]
+def test_what_fails_on_one_rank_fails_on_all_and_leaves_nothing(local_target, tmp_path):
+    version = on_ranks(3, fail_in_turn, local_target, type(local_target)(tmp_path / "elsewhere"))[0]
     assert local_target.log("m") == [version] and not (tmp_path / "elsewhere").exists()
     collect(local_target)
     assert local_target.verify().ok
+
+
+def save_after_an_interruption(store):
+    def interrupt():
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(0.2)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if dist.get_rank() == 1:
+        on_exchange(lambda sent: sum(sent) > 100_000, interrupt)
+    state = {"w": spread(noise(1, 4500, 1000), line(), Shard(1))}
+    errors = failure_of(save, state, store)
+    assert "rank 1 failed" in str(errors[0]) and isinstance(errors[1], KeyboardInterrupt)
+    return save(state, store).number
+
+
+def test_a_signal_during_an_exchange_leaves_the_ranks_in_step(store):
+    assert on_ranks(2, save_after_an_interruption, store) == [1, 1]
 
 
 def save_beside_a_rival(target, folder):
@@ -427,9 +478,9 @@ def save_beside_a_rival(target, folder):
     return save({"old": rows(0), "new": rows(1)}, target)
 
 
-def test_gc_and_another_commit_in_the_middle_do_no_harm(ranks, target, tmp_path):
+def test_gc_and_another_commit_in_the_middle_do_no_harm(target, tmp_path):
     save({"w": noise(0, 1500, 1000)}, target, "old")
-    version = ranks(2, save_beside_a_rival, target, tmp_path / "rival")[0]
+    version = on_ranks(2, save_beside_a_rival, target, tmp_path / "rival")[0]
     collect(target)
     assert version.number == 2 and target.load("m:v1") == {"rival": 1} and target.verify().ok
     expected = {"old": {"w": noise(0, 1500, 1000)}, "new": {"w": noise(1, 1500, 1000)}}
@@ -450,9 +501,9 @@ def load_across_a_commit(store):
     assert not state["w"].to_local().any()
 
 
-def test_ranks_that_found_different_versions_load_nothing(ranks, store):
+def test_ranks_that_found_different_versions_load_nothing(store):
     store.save("m", {"w": torch.ones(4)})
-    ranks(2, load_across_a_commit, store)
+    on_ranks(2, load_across_a_commit, store)
 
 
 def save_own_values(store):
@@ -466,8 +517,8 @@ def save_own_values(store):
     torch.testing.assert_close(loaded[f"rank{rank}"], own)
 
 
-def test_values_that_differ_under_one_key_are_named(ranks, store):
-    ranks(2, save_own_values, store)
+def test_values_that_differ_under_one_key_are_named(store):
+    on_ranks(2, save_own_values, store)
 
 
 def tied_tree(shard):
@@ -479,8 +530,8 @@ def save_ties(store):
     return save(tied_tree(lambda tensor: spread(tensor, line(), Shard(0))), store).id
 
 
-def test_ties_are_kept(ranks, store):
-    assert ranks(3, save_ties, store)[0] == store.save("plain", tied_tree(lambda tensor: tensor)).id
+def test_ties_are_kept(store):
+    assert on_ranks(3, save_ties, store)[0] == store.save("plain", tied_tree(lambda tensor: tensor)).id
     tree = store.load("m")
     assert tree["head"] is tree["embedding"] and tree["a"] is tree["b"]
     assert tree["equal"].data_ptr() != tree["head"].data_ptr()
@@ -554,14 +605,22 @@ def load_foreign(source):
             assert torch.equal(state["first"], table[1])
 
 
-def test_any_version_of_a_dict_can_be_loaded_in_shards(ranks, store, tmp_path):
+def test_any_version_of_a_dict_can_be_loaded_in_shards(store, tmp_path):
     table = noise(0, 900, 700)
     store.save("arrays", {"model.w": table.numpy(), "first": table[1].clone().numpy()})
     store.save("mixed", {"model": {"w": table.numpy()}, "first": table[1].clone()})
     store.save("views", {"model": {"w": table.T}, "first": table[1]})
     store.push(tmp_path / "remote", store.names())
     for source in store, tmp_path / "remote", mstore.Cache(tmp_path / "remote", tmp_path / "cache"):
-        ranks(2, load_foreign, source)
+        on_ranks(2, load_foreign, source)
+
+
+def test_dcp_can_make_the_state_dict_from_the_metadata(store):
+    tree = {"model": {"w": noise(0, 3, 2)}, "groups": [{"lr": 0.1, "params": ["w"]}]}
+    save(tree, store)
+    loaded = dcp.state_dict_loader._load_state_dict_from_keys(storage_reader=StorageReader(store, "m"))
+    assert store.save("again", loaded).id == store.resolve("m").id
+    assert store.load(save({}, store, "empty")) == {}
 
 
 def test_mistakes_are_refused_before_dcp_can_hide_them(store):

@@ -151,12 +151,11 @@ def a_checkout(store, scratch):
 
 @fills
 def many_ranks(store, scratch):
-    from gloo_ranks import Ranks
+    from gloo_ranks import on_ranks
     from test_distributed import save_in_shards
 
     tree = {name: noise(5_000_000, 34 + i).reshape(-1, 1000) for i, name in enumerate("ab")}
-    with Ranks() as ranks:
-        ranks(3, save_in_shards, store, tree)
+    on_ranks(3, save_in_shards, store, tree)
     yield "sharded", fingerprint(tree)
 
 

@@ -85,7 +85,7 @@ def _connect(seat: Seat) -> Any:
 
 
 class Link:
-    """The `exchange` of the native module."""
+    """The `exchange` of the native module, which never calls it on a thread that handles signals."""
 
     def __init__(self, group: Any, tag: int) -> None:
         self._group, self._tag = group, tag
@@ -101,12 +101,12 @@ class Link:
                 memory = torch.frombuffer((ctypes.c_char * length).from_address(address), dtype=torch.uint8)
                 try:
                     started.append((peer, start([memory], peer, self._tag)))
-                except BaseException as error:
+                except Exception as error:
                     failures.append((peer, error))
         for peer, work in started:
             try:
                 work.wait(_TO_WAIT)
-            except BaseException as error:
+            except Exception as error:
                 failures.append((peer, error))
         for peer, failure in failures:
             self.is_broken = True
