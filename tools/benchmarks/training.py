@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
+import training_ranks
 from measuring import RUNS, interleave, large, prime, row, small, timed
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
@@ -182,7 +183,7 @@ def main() -> None:
     rows = stall_rows(tensors, scratch) + frozen_rows(tensors, scratch) + slowdown_rows(tensors, scratch)
     del tensors
     rows += small_stall_rows(tensors_of(small()), scratch)
-    print(json.dumps(rows))
+    print(json.dumps(rows + training_ranks.rows(scratch)))
 
 
 if __name__ == "__main__":
