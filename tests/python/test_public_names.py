@@ -39,10 +39,11 @@ def class_lines(name, kind):
 
 
 def module_lines(module):
+    members = {member: getattr(module, member) for member in module.__all__}
     offered = {name for name in vars(module) if not name.startswith("_")}
     assert offered - set(SUBMODULES if module is mstore else ()) == set(module.__all__)
     for member in sorted(module.__all__):
-        name, value = f"{module.__name__}.{member}", getattr(module, member)
+        name, value = f"{module.__name__}.{member}", members[member]
         assert name.startswith(value.__module__) and pickle.loads(pickle.dumps(value)) is value
         yield from class_lines(name, value) if inspect.isclass(value) else [name + signature(value)]
 

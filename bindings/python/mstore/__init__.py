@@ -52,6 +52,7 @@ __version__: str = _library.library_version()
 _SUBMODULES = (
     "diffusers",
     "distributed",
+    "lightning",
     "mxnet",
     "numpy",
     "onnx",
