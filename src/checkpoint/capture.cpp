@@ -6,6 +6,7 @@
 #include "base/arithmetic.hpp"
 #include "base/text.hpp"
 #include "checkpoint/streaming_copy.hpp"
+#include "device/download.hpp"
 #include "os/context.hpp"
 #include "os/mapping.hpp"
 #include "os/pages.hpp"
@@ -47,6 +48,16 @@ std::byte* CaptureBuffer::at_least(std::uint64_t size) {
   return memory_.get();
 }
 
+std::vector<bool> CaptureBuffer::take_from_devices(std::span<const StorageData> storages,
+                                                   std::span<const std::uint64_t> offsets) {
+  return device::Download::land(storages, offsets, {memory_.get(), size_}, pin_);
+}
+
+void CaptureBuffer::release() {
+  pin_.reset();
+  memory_.reset();
+}
+
 Capture::Capture(const Value& tree, const Attachments& attachments) : builder_(without_files(attachments)) {
   for (const auto& [name, bytes] : attachments.files)
     builder_.attach(name, {bytes.view().size(), bytes_of(bytes.view()).data(), nullptr});
@@ -64,12 +75,13 @@ void Capture::copy_into(CaptureBuffer& buffer) {
     if (total > PTRDIFF_MAX / 2) throw std::bad_alloc();
   }
   std::byte* const base = buffer.at_least(total);
+  const std::vector<bool> taken = buffer.take_from_devices(storages_, offsets);
 
   // By chunks, as a save in place reads them.
   std::vector<std::pair<std::size_t, std::uint64_t>> pieces;
   pieces.reserve(storages_.size() + total / chunk_size);
   for (std::size_t i = 0; i < storages_.size(); ++i) {
-    for (std::uint64_t start = 0; start < storages_[i].size; start += chunk_size)
+    for (std::uint64_t start = 0; !taken[i] && start < storages_[i].size; start += chunk_size)
       pieces.emplace_back(i, start);
   }
   Context::begin().parallel_for(pieces.size(), total, [&](std::size_t piece) {

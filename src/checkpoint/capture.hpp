@@ -21,12 +21,17 @@ class CaptureBuffer {
 
   /// It moves only if it must grow.
   std::byte* at_least(std::uint64_t size);
-  void release() { memory_.reset(); }
+  /// As `device::Download::land`. So the memory is pinned when the first GPU's tensor comes, and stays so.
+  std::vector<bool> take_from_devices(std::span<const StorageData> storages,
+                                      std::span<const std::uint64_t> offsets);
+  void release();
 
  private:
   const Allocate allocate_;
   std::shared_ptr<std::byte> memory_;
   std::uint64_t size_ = 0;
+  /// After `memory_`, so that it goes first.
+  std::shared_ptr<void> pin_;
 };
 
 /// A model as it was at one moment. Storages are copied after the tensors have been grouped by their own

@@ -31,6 +31,8 @@ class Download::Array final : public FarStorage {
 };
 
 std::shared_ptr<const FarStorage> Download::array(std::uint32_t number, std::uint64_t size) {
+  const std::lock_guard lock(mutex_);
+  total_size_ += size + piece_alignment;
   return std::make_shared<Array>(shared_from_this(), number, size);
 }
 
@@ -100,9 +102,9 @@ void Download::land(std::span<const Piece> ranges, std::span<std::byte> memory) 
   call_bus([&] { bus_->copy_into(memory, pieces); }, lock);
 }
 
-/// No more than the job needs, since pinning memory is slow.
+/// No more than the job needs, since pinning memory is slow. If it has yet to say, it may need anything.
 void Download::get_buffers(std::unique_lock<std::mutex>& lock) {
-  std::uint64_t total = 0;
+  std::uint64_t total = expected_.empty() ? total_size_ : 0;
   for (const Piece& range : expected_) total += range.length + piece_alignment;
   shape_.buffer_size = std::min(shape_.buffer_size, std::bit_ceil(std::max(total, shape_.job_size)));
   std::vector<std::byte*> buffers;

@@ -78,6 +78,8 @@ class Download : public std::enable_shared_from_this<Download> {
   /// Guards what follows. It is never held while the bus is called, or bytes are copied.
   std::mutex mutex_;
   std::condition_variable changed_;
+  /// Of all the arrays.
+  std::uint64_t total_size_ = 0;
   /// Not yet packed into trips.
   std::vector<Piece> expected_;
   std::deque<Trip> trips_;

@@ -182,14 +182,18 @@ class FakeGpu:
         return stream if stream and stream.device == as_cuda(device) else self.defaults[as_cuda(device).index]
 
     @contextmanager
-    def stream(self, stream):
-        self.threads.add(threading.get_native_id())
+    def as_current(self, stream):
         outer, self.local.stream = getattr(self.local, "stream", None), stream
         try:
-            with Queueing(stream):
-                yield
+            yield
         finally:
             self.local.stream = outer
+
+    @contextmanager
+    def stream(self, stream):
+        self.threads.add(threading.get_native_id())
+        with self.as_current(stream), Queueing(stream):
+            yield
 
     def synchronize(self, device):
         for stream in self.streams:
@@ -254,6 +258,9 @@ class FakeGpu:
 
 class RealGpu:
     is_fake = False
+
+    def as_current(self, stream):
+        return torch.cuda.stream(stream)
 
     def write_late(self, target, source):
         source = source.to(target.device)

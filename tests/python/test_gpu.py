@@ -1,5 +1,6 @@
 """Loading onto a GPU and saving from one. Each test runs on `fake_gpu`, and on a real one too if there is one."""
 
+import importlib
 import os
 import threading
 
@@ -164,8 +165,7 @@ def test_a_load_onto_memory_waits_for_what_still_writes_it(gpu):
         if not gpu.is_fake:
             torch.cuda._sleep(1_000_000_000)
         target.copy_(ones)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.cuda, "current_stream", lambda device=None: stream)
+    with gpu.as_current(stream):
         upload.copy_into([(target, torch.full([30_000], 2.0))])
     torch.cuda.synchronize("cuda")
     assert target.to("cpu").unique().tolist() == [2]
@@ -440,3 +440,66 @@ def test_from_pretrained_sends_the_weights_through_the_ring(saved, gpu, store, m
         assert warmed_after == [0] and gpu.plainly_moved < 1000
         assert moved(gpu, to_device=True) == sum(weight.nbytes for weight in saved.parameters())
     assert differing(model.state_dict(), saved.to(dtype or torch.float32).state_dict()) == []
+
+
+@pytest.fixture(scope="module")
+def dcp():
+    """Comes before `gpu`, as `saved` does."""
+    importlib.import_module("mstore.distributed")
+    return importlib.import_module("torch.distributed.checkpoint")
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("place", ["store", "remote"])
+def test_the_distributed_writer_and_reader_use_the_ring(dcp, gpu, store, tmp_path, place):
+    target = store if place == "store" else mstore.Remote(tmp_path / "remote")
+    tree, there = plain_model(), on_gpu(plain_model())
+    size = sum(tensor.nbytes for tensor in tree.values())
+    for name, each in ("cpu", tree), ("gpu", there):
+        each |= {"tied": each["w1"].detach(), "turned": each["w4"].view(128, 128).T}
+        dcp.save(each, storage_writer=mstore.distributed.StorageWriter(target, name), no_dist=True)
+    assert target.resolve("gpu").id == target.resolve("cpu").id
+    if gpu.is_fake:
+        # The start of each tensor is also read first, to compare replicas.
+        starts = sum(min(tensor.nbytes, 16 << 10) for tensor in tree.values())
+        assert len(gpu.copies) < 60 and moved(gpu, to_device=False) == size + 65_536 + starts
+    loaded = on_gpu({name: torch.zeros_like(tensor) for name, tensor in tree.items()})
+    dcp.load(loaded, storage_reader=mstore.distributed.StorageReader(target, "gpu"), no_dist=True)
+    assert differing(loaded, tree) == []
+    if gpu.is_fake:
+        assert moved(gpu, to_device=True) == size + 160_000 + 65_536
+
+
+def test_a_checkpointer_snapshots_what_the_gpu_holds_then(gpu, store):
+    tree, late = odd_model("cuda"), torch.zeros(30_000).to("cuda")
+    gpu.write_late(late, torch.ones(30_000))
+    with mstore.Checkpointer(store, "m") as saver:
+        first = saver.save(tree | {"late": late})
+        late.fill_(2)
+        second = saver.save({"late": late, "larger": torch.ones(2 << 20).to("cuda")})
+    assert first.result().id == store.save("cpu", odd_model() | {"late": torch.ones(30_000)}).id
+    assert store.load(second.result())["late"].unique().tolist() == [2]
+
+
+def test_a_checkpointer_pins_its_buffer_once_and_copies_straight_into_it(fake, store):
+    tree = on_gpu(plain_model())
+    large = sum(tensor.nbytes for tensor in tree.values() if tensor.nbytes > SMALL)
+    with mstore.Checkpointer(store, "m") as saver:
+        saver.save(plain_model())
+        assert fake.registrations == 0
+        for _ in range(2):
+            saver.save(tree)
+            [(start, size)] = fake.registered.items()
+            assert sum(copy.size for copy in fake.copies if 0 <= copy.host_address - start < size) == large
+            assert moved(fake, to_device=False) == sum(tensor.nbytes for tensor in tree.values()) and fake.is_idle()
+        assert fake.registrations == 1
+        saver.save(tree | {"larger": torch.ones(2 << 20)})
+        assert (fake.registrations, len(fake.registered)) == (2, 1)
+    assert fake.registered == {}
+
+
+def test_a_snapshot_is_right_where_memory_cannot_be_pinned(fake, store):
+    fake.register_status = 2
+    with mstore.Checkpointer(store, "m") as saver, pytest.warns(mstore.LossWarning, match="could not pin"):
+        version = saver.save(on_gpu(plain_model())).result()
+    assert version.id == store.save("cpu", plain_model()).id

@@ -22,7 +22,7 @@ MAY_USE = {
     "remote": MODEL | {"os", "arena", "store", "coding", "net"},
     "transfer": MODEL | {"os", "arena", "store", "coding", "net", "remote"},
     "sharded": MODEL | {"os", "arena", "store", "coding", "net", "remote", "transfer"},
-    "checkpoint": MODEL | {"os", "arena", "store", "net", "remote", "transfer"},
+    "checkpoint": MODEL | {"os", "device", "arena", "store", "net", "remote", "transfer"},
     "hub": MODEL | {"os", "net", "formats"},
     "formats": MODEL | {"os", "graph", "transform"},
     "api": MODEL
