@@ -23,6 +23,14 @@ def test_a_suite_gives_samples_for_both_sides(suite, tmp_path):
     assert rows and all(row["mstore"] and row["peer"] for row in rows)
 
 
+@pytest.mark.long
+def test_the_gpu_suite_can_be_rehearsed_on_the_cpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("MSTORE_BENCH_DEVICE", "cpu")
+    test_a_suite_gives_samples_for_both_sides("gpu", tmp_path)
+    peers = {row["peer_name"] for row in json.loads((tmp_path / "rows.json").read_text())}
+    assert peers >= {"a bare pinned copy", "safetensors", "torch.save with fsync", "dcp.async_save"}
+
+
 def test_the_relay_counts_requests_and_bytes(monkeypatch):
     monkeypatch.syspath_prepend(RUN.parent)
     relay_to = importlib.import_module("relay").relay_to

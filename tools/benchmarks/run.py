@@ -17,6 +17,8 @@ from typing import Any
 
 HERE = Path(__file__).resolve().parent
 SUITES = ["weights", "upkeep", "scale", "quantize", "coding", "spark", "remote", "serving"]
+#: Run only by name.
+NEED_HARDWARE = ["gpu"]
 #: How often each build runs a suite in a comparison, at most.
 ROUNDS = 3
 Row = dict[str, Any]
@@ -113,16 +115,16 @@ def draw(rows: list[Row], path: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tools/bench", description="Measures mstore beside its peers.")
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; by default, all")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}, by default all; or gpu")
     parser.add_argument("--against", metavar="COMMIT", help="compare with that commit, and not with the peers")
     parser.add_argument("--runs", type=int, default=5, help="samples for each figure")
     parser.add_argument("--scale", type=float, help="the workloads' size, as a part of the usual; goals are for 1")
-    parser.add_argument("--rows", metavar="GROUPS", help="only these of the remote suite, with commas between")
+    parser.add_argument("--rows", metavar="GROUPS", help="only these of the remote or gpu suite, with commas between")
     parser.add_argument("--json", metavar="FILE", help="write every sample here")
     parser.add_argument("--chart", metavar="FILE", help="draw the weights suite, as SVG or PNG")
     parser.add_argument("--scratch", type=Path, default=HERE.parents[1] / "build", help="a folder on the disk to test")
     arguments = parser.parse_args()
-    if unknown := set(arguments.suites) - set(SUITES):
+    if unknown := set(arguments.suites) - {*SUITES, *NEED_HARDWARE}:
         parser.error(f"there is no suite {unknown.pop()!r}")
     if arguments.chart and arguments.suites and "weights" not in arguments.suites:
         parser.error("--chart needs the weights suite")
@@ -130,8 +132,8 @@ def main() -> None:
         parser.error("--chart shows the peers, so leave out --against")
     if arguments.against and "coding" in arguments.suites:
         parser.error("the coding suite builds this checkout's sources itself, so leave out --against")
-    if arguments.rows and "remote" not in arguments.suites:
-        parser.error("--rows needs the remote suite")
+    if arguments.rows and not {"remote", "gpu"} & set(arguments.suites):
+        parser.error("--rows needs the remote or the gpu suite")
     for name, value in (("MSTORE_BENCH_SCALE", arguments.scale), ("MSTORE_BENCH_ROWS", arguments.rows)):
         if value is not None:
             os.environ[name] = str(value)
