@@ -85,5 +85,10 @@ def test_links_and_anchors_lead_somewhere():
     assert broken == []
 
 
+def test_the_manual_can_be_read_in_one_sitting():
+    words = {page.name: len(page.read_text().split()) for page in ROOT.glob("docs/*.md")}
+    assert sum(words.values()) <= 18_000, words
+
+
 def test_the_readme_links_every_page():
     assert set(ROOT.glob("docs/*.md")) <= {target for target, _ in links(README)}
