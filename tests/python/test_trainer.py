@@ -500,6 +500,8 @@ def test_mistakes_are_refused_or_warned_of(ours, store, tmp_path):
             make(args={"max_steps": 2}).train(True)
         with pytest.raises(mstore.torch.MismatchError, match=r"it lacks 'transformer\.h\.1"):
             make(build=lambda: toy_training.model(num_hidden_layers=2)).train(True)
+        with pytest.raises(mstore.ArgumentError, match="is of another run, 'run@"):
+            make(name="new").train(True)
 
         def altered():
             model = toy_training.model()

@@ -229,6 +229,11 @@ class TrainerMixin(_AnyTrainer):  # type: ignore[misc]
                 f"there is no checkpoint of {self._destination.name!r} to resume; to begin afresh in that case, pass "
                 "resume_from_checkpoint=trainer.latest_checkpoint()"
             )
+        if (ref := _ref_in(folder)) is not None and not ref.startswith(f"{self._destination.name}@"):
+            raise ArgumentError(
+                f"there is no checkpoint of {self._destination.name!r} to resume, and {folder!r} is of another run, "
+                f"{ref!r}; to go on from that, pass the folder as resume_from_checkpoint"
+            )
         return str(folder)
 
     def _find(self, wanted: Any) -> str | None:
