@@ -1,6 +1,6 @@
 # Libraries, so that a unity build compiles these folders apart.
 suites = []
-foreach folder : ['coding', 'device', 'net', 'remote', 'cache', 'sharded']
+foreach folder : ['coding', 'device', 'net', 'remote', 'cache', 'sharded', 'checkpoint']
   subdir(folder)
   if sources.length() == 0
     continue

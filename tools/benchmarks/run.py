@@ -16,7 +16,7 @@ from statistics import median, quantiles
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
-SUITES = ["weights", "upkeep", "scale", "quantize", "coding", "spark", "remote", "serving"]
+SUITES = ["weights", "upkeep", "scale", "quantize", "coding", "spark", "remote", "serving", "training"]
 #: Run only by name.
 NEED_HARDWARE = ["gpu"]
 #: How often each build runs a suite in a comparison, at most.

@@ -29,7 +29,7 @@ MIB = 1 << 20
 class NoPlanner(dcp.DefaultSavePlanner):
     """Ends a save once it has left the training thread. Writing 50,000 tensors would take DCP half a minute."""
 
-    def set_up_planner(self, *arguments: Any, **options: Any) -> None:
+    def set_up_planner(self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False) -> None:
         raise InterruptedError
 
 
@@ -60,13 +60,13 @@ def stalls(tensors: Tensors, scratch: Path, ways: list[str], runs: int) -> dict[
     copies = [torch.empty_like(tensor) for tensor in tensors.values()] if "copy" in ways else []
 
     def ours() -> float:
+        prime(0)
         spent, _ = stall(lambda: saver.save(tensors))
         saver.wait()
         return spent
 
     def theirs(kept: DefaultStager | None) -> float:
-        if kept is None:
-            prime(size_of(tensors))
+        prime(size_of(tensors) if kept is None else 0)
         options = {"checkpoint_id": scratch / "unwritten", "planner": NoPlanner(), "async_stager": kept}
         spent, future = stall(lambda: dcp.async_save(tensors, no_dist=True, **options))
         assert isinstance(future.exception().failures[0][0], InterruptedError)
@@ -147,13 +147,15 @@ def slowdown_rows(tensors: Tensors, scratch: Path) -> Rows:
         os.sync()
         prime(2 * size_of(tensors))
         step()
-        alone = mean(timed(step)[0] for _ in range(20))
+        before = [timed(step)[0] for _ in range(20)]
         stalled, saving = timed(begin)
         steps = [timed(step)[0]]
         while not saving.done():
             steps.append(timed(step)[0])
         saving.result()
-        return {"alone": alone, "step": mean(steps), "lost": stalled + sum(steps) - len(steps) * alone}
+        alone = mean(before + [timed(step)[0] for _ in range(20)])
+        # Steps that seem to have gained are noise.
+        return {"alone": alone, "step": mean(steps), "lost": stalled + len(steps) * max(mean(steps) - alone, 0)}
 
     rows, most_threads = [], torch.get_num_threads()
     with mstore.Checkpointer(store, "run", keep=1) as saver, ThreadPoolExecutor(1) as waiter:

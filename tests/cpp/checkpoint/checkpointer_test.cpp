@@ -46,7 +46,8 @@ TEST_F(Checkpoints, EverySizeAndAlignmentIsCopiedAsItWas) {
 TEST_F(Checkpoints, TheCallersBufferIsKeptUntilItMustGrow) {
   Allocator allocator;
   Checkpointer saver(store, "run", {.allocate = std::ref(allocator)});
-  for (const auto& [size, calls] : {std::pair<std::int64_t, int>{1000, 1}, {9000, 1}, {chunk, 2}, {10, 2}}) {
+  for (const auto& [size, calls] :
+       {std::pair<std::int64_t, int>{1000, 1}, {9000, 1}, {chunk + 1, 2}, {10, 2}}) {
     const Dict tree = model_of({7}, size);
     EXPECT_TRUE(same(store.load(saver.save(tree).get()), tree));
     EXPECT_EQ(allocator.calls, calls);
@@ -115,7 +116,10 @@ TEST_F(Checkpoints, AfterAnyFailedCallTheJobGoesOnAndTakesNothingForARivals) {
     host.save("run", model_of({1}));
     SimulatedDisk disk(directory / "disk");
     int calls = 0;
-    disk.decide = [&](const Call&) -> int { return calls++ == victim ? EIO : 0; };
+    // The index is a cache, whose failures are passed over.
+    disk.decide = [&](const Call& call) {
+      return !call.path.ends_with("index.db") && calls++ == victim ? EIO : 0;
+    };
     Checkpointer saver(host, "run", {.keep = 1});
     saver.save(model_of({2}));
     const std::string complaint = message_of<SystemError>([&] { saver.wait(); });

@@ -200,6 +200,14 @@ Step saving_a_good_copy(Plan plan) {
   return {[](const Store& store) { store.save("good", model_of({rotten})); }, "good", std::move(plan)};
 }
 
+Action checkpointing(std::optional<std::size_t> keep) {
+  return [keep](const Store& store) {
+    Checkpointer saver(store, "m", {.keep = keep});
+    saver.save(model_of({50}), {}, {"best"});
+    saver.close();
+  };
+}
+
 Step pruning(const std::string& name, Plan plan = nullptr) {
   return {[name](const Store& store) { store.prune(name, 1); }, name, std::move(plan)};
 }
@@ -258,6 +266,9 @@ std::vector<Scenario> scenarios() {
       {"Tag", two_versions, {}, {tag, "m"}},
       {"Prune", prunable_names, {}, pruning("m")},
       {"Copy", [](const Store& store) { store.save("m", model_of({1})); }, {}, {copy_two_versions, "m"}, 1},
+      {"Checkpoint", two_versions, {}, {checkpointing({}), "m"}},
+      // The commit, the prune and the gc each sync the history, and any one of them will do.
+      {"CheckpointPruneAndGc", two_versions, {}, {checkpointing(1), ""}, 3},
       {"SaveAcrossSegments", two_versions, {}, {save_three, "m"}, 0, 1000},
       {"CopyAcrossSegments", one_of_three, {}, {copy_three, "three"}, 0, 1000},
       {"RepackAcrossSegments", garbage, killed_upkeep, collecting(), 0, 2500},
