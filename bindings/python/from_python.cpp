@@ -5,6 +5,7 @@
 
 #include "base/text.hpp"
 #include "devices.hpp"
+#include "dlpack_layout.hpp"
 #include "host.hpp"
 #include "numpy.hpp"
 #include "tensor/converted_view.hpp"
@@ -34,6 +35,13 @@ Dims dims_of(PyObject* tuple) {
   return dims;
 }
 
+bool are_all_str(PyObject* list) {
+  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(list); ++i) {
+    if (!PyUnicode_Check(PyList_GET_ITEM(list, i))) return false;
+  }
+  return true;
+}
+
 Object values_under(PyObject* keys, PyObject* mapping) {
   Object values(PyList_New(0));
   for (Py_ssize_t i = 0; i < PyList_GET_SIZE(keys); ++i)
@@ -56,6 +64,7 @@ struct Torch {
          stride = name("stride"), data_ptr = name("data_ptr"), storage_offset = name("storage_offset"),
          is_conj = name("is_conj"), is_neg = name("is_neg"), untyped_storage = name("untyped_storage"),
          nbytes = name("nbytes");
+  LayoutReader layouts{tensor};
 };
 
 Object get(PyObject* object, PyObject* name) {
@@ -77,6 +86,9 @@ struct DenseTensor {
   std::int64_t lead = 0;
   /// Another thread gave it other data meanwhile, so the fields may not belong together.
   bool rebound = false;
+  /// The storage's memory; null until it has been asked for.
+  const std::byte* base = nullptr;
+  std::int64_t room = 0;
 };
 
 class Encoder : facade::TreeWalk {
@@ -179,7 +191,17 @@ class Encoder : facade::TreeWalk {
       if (PyObject* metadata = PyDict_GetItemString(attributes, "_metadata"))
         state_metadata = child(std::string("_metadata"), Object::borrow(metadata));
     }
-    return dict_of(pairs(object), PyODict_Check(object), std::move(state_metadata));
+    const Object keys(PySequence_List(object));
+    if (!are_all_str(keys)) return dict_of(pairs(object), PyODict_Check(object), std::move(state_metadata));
+    // The usual case, with no list of pairs in between.
+    const Object values = values_under(keys, object);
+    Dict made = dict_of({}, PyODict_Check(object), std::move(state_metadata));
+    made.members.reserve(static_cast<std::size_t>(PyList_GET_SIZE(keys.get())));
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(keys.get()); ++i) {
+      Member& member = made.members.emplace_back(Member{text(PyList_GET_ITEM(keys.get(), i)), {}});
+      member.value = child(member.key, PyList_GET_ITEM(values.get(), i));
+    }
+    return made;
   }
 
   /// Empty for a torch dtype that no dense tensor of ours has.
@@ -259,6 +281,8 @@ class Encoder : facade::TreeWalk {
     // These two let other threads run, so they come before the layout, which is read in one go.
     tensor.how.conjugate = info(*type).kind == DTypeKind::complex && method(object, torch.is_conj) == Py_True;
     tensor.how.negate = method(object, torch.is_neg) == Py_True;
+    if (read_layout_at_once(object, tensor) && get(object, torch.dtype).get() == torch_dtype) return tensor;
+    tensor.base = nullptr;
     tensor.shape = dims_of(get(object, torch.shape));
     tensor.strides = dims_of(method(object, torch.stride));
     tensor.lead = integer_of(method(object, torch.storage_offset)) * info(*type).size();
@@ -267,17 +291,34 @@ class Encoder : facade::TreeWalk {
     return tensor;
   }
 
+  /// False if torch cannot, or if the tensor no longer starts in its `storage`.
+  bool read_layout_at_once(PyObject* object, DenseTensor& tensor) const {
+    if (info(tensor.dtype).packed()) return false;
+    const std::optional<LayoutReader::Layout> layout = torch_->layouts.read(object);
+    if (!layout) return false;
+    tensor.shape.assign(layout->shape.begin(), layout->shape.end());
+    tensor.strides.assign(layout->strides.begin(), layout->strides.end());
+    locate_storage(tensor);
+    tensor.lead =
+        reinterpret_cast<std::intptr_t>(layout->first) - reinterpret_cast<std::intptr_t>(tensor.base);
+    return tensor.lead >= 0 && tensor.lead < tensor.room;
+  }
+
+  void locate_storage(DenseTensor& tensor) const {
+    tensor.base = static_cast<const std::byte*>(PyLong_AsVoidPtr(method(tensor.storage, torch_->data_ptr)));
+    tensor.room = integer_of(method(tensor.storage, torch_->nbytes));
+  }
+
   /// The view holds the storage: `tensor.data = ...` and `module.half()` free it while the tensor lives.
   TensorView view_of(DenseTensor tensor) {
-    auto& [storage, type, how, shape, strides, lead, rebound] = tensor;
+    auto& [storage, type, how, shape, strides, lead, rebound, base, room] = tensor;
     const bool empty = std::ranges::count(shape, 0) > 0;
-    const std::byte* base = nullptr;
     if (!empty) {
-      base = static_cast<const std::byte*>(PyLong_AsVoidPtr(method(storage, torch_->data_ptr)));
+      if (base == nullptr) locate_storage(tensor);
       const std::optional<Extent> extent =
           checked_extent(info(type).packed() ? DType::uint8 : type, shape, strides);
       // Sharded training resizes a storage under its tensors.
-      if (base == nullptr || (extent && lead + extent->high > integer_of(method(storage, torch_->nbytes))))
+      if (base == nullptr || (extent && lead + extent->high > room))
         refuse("its storage has been freed or shrunk");
     }
     const std::byte* data = empty ? nullptr : base + lead;

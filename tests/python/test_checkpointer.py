@@ -81,6 +81,29 @@ def test_the_version_is_the_one_that_a_plain_save_gives(store):
     assert np.shares_memory(loaded["flat"], loaded["tied"]) and np.shares_memory(loaded["flat"], loaded["view"])
 
 
+def test_a_torch_without_dlpacks_functions_gives_the_same_version(store, monkeypatch):
+    grid = torch.arange(24.0).reshape(4, 6)
+    tree = awkward_tree() | {
+        "views": [
+            grid,
+            grid[1:, 2:],
+            grid.T,
+            grid[2, 3],
+            grid[:1],
+            grid[4:],
+            grid[0].expand(3, 6),
+            grid.view(torch.int8),
+        ],
+        "lazy": [torch.ones(3, dtype=torch.cfloat).conj(), torch.ones(3, dtype=torch.cfloat).conj().imag],
+        "types": [torch.ones(2, 2).to(dtype) for dtype in (torch.bool, torch.bfloat16, torch.float8_e4m3fn)],
+        "packed": torch.ones(4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2),
+    }
+    quick = store.save("run", tree)
+    assert hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
+    monkeypatch.setattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    assert store.save("run", tree).id == quick.id
+
+
 def test_all_may_change_as_soon_as_save_returns(store, tmp_path):
     tree, metadata, note = awkward_tree(), {"losses": [1.0]}, bytearray(b"before")
     expected = mstore.Store(tmp_path / "plain").save("run", tree, metadata=metadata, files={"note": note})
