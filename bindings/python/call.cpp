@@ -1,3 +1,7 @@
+#include <atomic>
+#include <chrono>
+#include <future>
+#include <system_error>
 #include <vector>
 
 #include "failure.hpp"
@@ -6,6 +10,35 @@
 
 namespace mstore::host {
 namespace {
+
+using Clock = std::chrono::steady_clock;
+
+/// When a call last had to wait for the GIL, which a busy thread keeps for 5 ms at a time.
+std::atomic<Clock::time_point> last_contention = Clock::time_point::min();
+
+void take_gil_back(PyThreadState* thread) {
+  const Clock::time_point asked = Clock::now();
+  PyEval_RestoreThread(thread);
+  if (Clock::now() - asked > std::chrono::milliseconds(2)) last_contention = asked;
+}
+
+bool gil_is_contended() {
+  return last_contention.load() > Clock::now() - std::chrono::seconds(10);
+}
+
+/// False if the work has something to report, which only the caller's thread can pass on.
+bool finishes_silently(const std::function<void()>& work) {
+  struct HasReport {};
+  const auto stop = [](const auto& /*report*/) { throw HasReport(); };
+  try {
+    const Monitor monitor(stop, stop);
+    work();
+    return true;
+  } catch (...) {
+    // An error comes again when the caller repeats the work.
+    return false;
+  }
+}
 
 void raise(const facade::Failure& failure) {
   const Value fields = Tuple{{failure.kind, Bytes(failure.message), failure.number, Bytes(failure.detail)}};
@@ -95,11 +128,26 @@ bool call_without_gil(const std::function<void()>& work, bool endless) {
   } catch (const PythonError&) {
     failure = std::current_exception();
   }
-  PyEval_RestoreThread(thread);
+  take_gil_back(thread);
   return attempt([&] {
     if (failure) std::rethrow_exception(failure);
     for (const std::string& message : warnings)
       call(imported("mstore._errors", "warn_of_loss"), Object(from_value(message)));
+  });
+}
+
+bool call_briefly(const std::function<void()>& work) {
+  if (!gil_is_contended()) return call_without_gil(work);
+  std::future<bool> finished;
+  try {
+    finished = std::async(std::launch::async, finishes_silently, std::cref(work));
+  } catch (const std::system_error&) {
+    return call_without_gil(work);
+  }
+  const bool in_time = finished.wait_for(std::chrono::milliseconds(2)) == std::future_status::ready;
+  if (in_time && finished.get()) return true;
+  return call_without_gil([&] {
+    if (in_time || !finished.get()) work();
   });
 }
 

@@ -54,11 +54,18 @@ struct Torch {
   explicit Torch(PyObject* module)
       : tensor(attribute(module, "Tensor")),
         parameter(attribute(attribute(module, "nn"), "Parameter")),
-        strided(attribute(module, "strided")) {}
+        strided(attribute(module, "strided")),
+        flags_of(Object::borrow(Py_None)) {
+    const Object core = attribute(module, "_C");
+    if (PyObject_HasAttrString(core, "_get_tensor_metadata") != 0)
+      flags_of = attribute(core, "_get_tensor_metadata");
+  }
 
   static Object name(const char* text) { return Object(PyUnicode_InternFromString(text)); }
 
   Object tensor, parameter, strided;
+  /// What `torch.save` asks for the conjugate and negative bits. It is private, so it may be None.
+  Object flags_of;
   Object dtype = name("dtype"), layout = name("layout"), is_cpu = name("is_cpu"),
          is_nested = name("is_nested"), shape = name("shape"), requires_grad = name("requires_grad"),
          stride = name("stride"), data_ptr = name("data_ptr"), storage_offset = name("storage_offset"),
@@ -268,6 +275,17 @@ class Encoder : facade::TreeWalk {
     return view;
   }
 
+  /// It keeps the GIL, which a busy thread would take for 5 ms each time that `is_neg` let go of it.
+  bool may_have_flags(PyObject* object) const {
+    if (torch_->flags_of == Py_None) return true;
+    PyObject* flags = PyObject_CallOneArg(torch_->flags_of, object);
+    if (flags != nullptr || PyErr_ExceptionMatches(PyExc_RuntimeError) == 0)
+      return PyDict_Size(Object(flags)) != 0;
+    // torch refuses a tensor of zeros that has no storage, and `view_of` will too.
+    PyErr_Clear();
+    return true;
+  }
+
   std::optional<DenseTensor> read_dense(PyObject* object) {
     const Torch& torch = *torch_;
     if (get(object, torch.is_cpu) != Py_True || get(object, torch.layout).get() != torch.strided ||
@@ -278,9 +296,11 @@ class Encoder : facade::TreeWalk {
     const std::optional<DType> type = dtype(torch_dtype);
     if (!type) return {};
     DenseTensor tensor{.storage = method(object, torch.untyped_storage), .dtype = *type};
-    // These two let other threads run, so they come before the layout, which is read in one go.
-    tensor.how.conjugate = info(*type).kind == DTypeKind::complex && method(object, torch.is_conj) == Py_True;
-    tensor.how.negate = method(object, torch.is_neg) == Py_True;
+    if (may_have_flags(object)) {
+      // These two let other threads run, so they come before the layout, which is read in one go.
+      tensor.how.conjugate = method(object, torch.is_conj) == Py_True;
+      tensor.how.negate = method(object, torch.is_neg) == Py_True;
+    }
     if (read_layout_at_once(object, tensor) && get(object, torch.dtype).get() == torch_dtype) return tensor;
     tensor.base = nullptr;
     tensor.shape = dims_of(get(object, torch.shape));
@@ -392,6 +412,7 @@ class Encoder : facade::TreeWalk {
 }  // namespace
 
 Value to_value(PyObject* object) {
+  const CollectorPause pause;
   return Encoder().encode(object);
 }
 

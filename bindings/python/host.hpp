@@ -29,5 +29,9 @@ PyObject* from_instances(const facade::Instances& instances);
 bool attempt(const std::function<void()>& work);
 /// Also passes on signals, progress and warnings. An `endless` call's warnings do not wait for it to return.
 bool call_without_gil(const std::function<void()>& work, bool endless = false);
+/// As `call_without_gil`, for work that changes nothing and is likely to take less than getting the GIL back
+/// from a busy thread would. Beside one, it keeps the GIL for up to 2 ms while a second thread tries the
+/// work.
+bool call_briefly(const std::function<void()>& work);
 
 }  // namespace mstore::host

@@ -40,6 +40,26 @@ namespace mstore { class Supply; }
   if (!mstore::host::call_without_gil([&] { $action }, true)) SWIG_fail;
 }
 
+// A remote or a cache may ask the network, which is neither brief nor to be repeated.
+%define BRIEF_IF(NAME, CONDITION)
+%exception NAME {
+  const auto work = [&] { $action };
+  if (!(CONDITION ? mstore::host::call_briefly(work) : mstore::host::call_without_gil(work))) SWIG_fail;
+}
+%enddef
+BRIEF_IF(mstore::facade::PlaceHandle::load, arg1->is_store())
+BRIEF_IF(mstore::facade::PlaceHandle::open, arg1->is_store())
+BRIEF_IF(mstore::facade::PlaceHandle::resolve, arg1->is_store())
+BRIEF_IF(mstore::facade::PlaceHandle::metadata, arg1->is_store())
+BRIEF_IF(mstore::facade::ModelHandle::tree, arg1->only_maps())
+BRIEF_IF(mstore::facade::load_file, true)
+BRIEF_IF(mstore::facade::open_file, true)
+
+%exception mstore::facade::ModelHandle::get {
+  const auto work = [&] { $action };
+  if (!(arg1->only_maps() ? mstore::host::attempt(work) : mstore::host::call_without_gil(work))) SWIG_fail;
+}
+
 // These never wait, and getting the GIL back from a busy thread would cost far more than they do.
 %define QUICK(NAME)
 %exception NAME {
@@ -50,6 +70,11 @@ QUICK(contains)
 QUICK(count)
 QUICK(info)
 QUICK(unpack)
+QUICK(path)
+QUICK(StoreHandle)
+QUICK(mstore::facade::ModelHandle::format)
+QUICK(mstore::facade::ModelHandle::names)
+QUICK(mstore::facade::ModelHandle::version)
 QUICK(~Tree)
 QUICK(~CacheHandle)
 QUICK(~CheckpointerHandle)

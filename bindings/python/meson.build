@@ -25,6 +25,7 @@ python_glue = static_library(
   'python_glue',
   'call.cpp',
   'devices.cpp',
+  'dlpack.cpp',
   'from_python.cpp',
   'parking.cpp',
   'script.cpp',

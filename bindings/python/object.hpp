@@ -64,6 +64,20 @@ class Object {
   PyObject* object_ = nullptr;
 };
 
+/// The collector would walk every new tensor or storage again and again, and none of them is garbage.
+class CollectorPause {
+ public:
+  CollectorPause() : was_enabled_(PyGC_Disable() != 0) {}
+  CollectorPause(const CollectorPause&) = delete;
+  CollectorPause& operator=(const CollectorPause&) = delete;
+  ~CollectorPause() {
+    if (was_enabled_) PyGC_Enable();
+  }
+
+ private:
+  bool was_enabled_;
+};
+
 inline void check(int status) {
   if (status < 0) throw PythonError();
 }

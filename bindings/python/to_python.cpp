@@ -3,6 +3,7 @@
 
 #include "base/text.hpp"
 #include "device_facade.hpp"
+#include "dlpack.hpp"
 #include "host.hpp"
 #include "numpy.hpp"
 #include "packed_tensor.hpp"
@@ -44,20 +45,6 @@ Object owner_of(const Buffer& buffer) {
   return capsule;
 }
 
-/// The collector would walk every new tensor again and again, and none of them is garbage.
-class CollectorPause {
- public:
-  CollectorPause() : was_enabled_(PyGC_Disable() != 0) {}
-  CollectorPause(const CollectorPause&) = delete;
-  CollectorPause& operator=(const CollectorPause&) = delete;
-  ~CollectorPause() {
-    if (was_enabled_) PyGC_Enable();
-  }
-
- private:
-  bool was_enabled_;
-};
-
 class Decoder {
  public:
   explicit Decoder(PyObject* loader) : loader_(loader) {
@@ -78,6 +65,8 @@ class Decoder {
     Object numpy_dtype;
     /// Makes the torch tensor from such an array.
     Object to_torch;
+    /// None, or what `_leaves.dlpack_route` gives.
+    Object dlpack;
   };
 
   static Object leaves(const char* name) { return imported("mstore._leaves", name); }
@@ -195,7 +184,8 @@ class Decoder {
     Carrier& found = carriers_.at(2 * static_cast<std::size_t>(dtype) + (torch ? 1 : 0));
     if (found.numpy_dtype.get() == nullptr) {
       const Object pair = call(leaves("carrier"), code(dtype), boolean(torch));
-      found = {Object::borrow(item(pair, 0)), Object::borrow(item(pair, 1))};
+      found = {Object::borrow(item(pair, 0)), Object::borrow(item(pair, 1)),
+               torch ? call(leaves("dlpack_route"), code(dtype)) : Object::borrow(Py_None)};
     }
     return found;
   }
@@ -221,6 +211,18 @@ class Decoder {
     });
   }
 
+  Object torch_over(const TensorView& view, const Carrier& how) {
+    if (how.dlpack != Py_None && view.size() > 0)
+      return call(item(how.dlpack, 0), dlpack_capsule(view, item(how.dlpack, 1)));
+    // torch tells storages apart by address, so one owner serves a whole mapping.
+    if (last_owner_.get() == nullptr || last_owned_ != view.buffer().owner) {
+      last_owner_ = owner_of(view.buffer());
+      last_owned_ = view.buffer().owner;
+    }
+    return Object(
+        PyObject_CallOneArg(how.to_torch, array(view, how.numpy_dtype, Object::borrow(last_owner_))));
+  }
+
   Object fresh(const TensorView& tensor, bool torch) {
     const Carrier& how = carrier(tensor.dtype(), torch);
     std::optional<TensorView> adapted;
@@ -235,19 +237,14 @@ class Decoder {
       return call(to_jax_, made);
     }
 
-    // torch tells storages apart by address, so one owner serves a whole mapping.
-    if (last_owner_.get() == nullptr || last_owned_ != buffer.owner) {
-      last_owner_ = owner_of(buffer);
-      last_owned_ = buffer.owner;
-    }
-    Object made(PyObject_CallOneArg(how.to_torch, array(view, how.numpy_dtype, Object::borrow(last_owner_))));
+    Object made = torch_over(view, how);
     if (buffer.shared || moving_) {
       const Object storage = buffer.shared ? storage_array(buffer) : Object::borrow(Py_None);
       made =
           call(attribute(loader_, "place"), made, storage, integer(static_cast<std::int64_t>(view.offset())));
     }
     if (!tensor.traits().parameter) return made;
-    return call(leaves("parameter_from"), made, boolean(tensor.traits().requires_grad));
+    return call(leaves("become_parameter"), made, boolean(tensor.traits().requires_grad));
   }
 
   PyObject* loader_;

@@ -41,6 +41,12 @@ std::string ModelHandle::format() const {
   return model.format();
 }
 
+bool ModelHandle::only_maps() const {
+  if (in_remote_ || options_.mode == Mode::copy) return false;
+  const std::string& kind = model.format();
+  return kind == "mstore" || kind == "safetensors";
+}
+
 Value ModelHandle::version() const {
   return plain(model.version());
 }

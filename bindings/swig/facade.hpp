@@ -36,6 +36,8 @@ class ModelHandle {
 #ifndef SWIG
   ModelHandle(Model opened, std::string path, OpenOptions options, bool in_remote = false)
       : model(std::move(opened)), path_(std::move(path)), options_(options), in_remote_(in_remote) {}
+  /// Whether getting a tensor takes a mapping at most, and no reading or decoding.
+  bool only_maps() const;
   Model model;
 #endif
 

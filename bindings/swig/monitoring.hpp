@@ -19,10 +19,10 @@ inline std::vector<std::string> monitored(const std::function<void()>& work,
   std::vector<std::string> warnings;
   const Monitor monitor(
       [heartbeat, next = std::chrono::steady_clock::now() + 20ms](const Progress& progress) mutable {
-        const auto now = std::chrono::steady_clock::now();
-        if (now < next && progress.activity != "committing") return;
-        next = now + 50ms;
+        if (std::chrono::steady_clock::now() < next && progress.activity != "committing") return;
         heartbeat(progress);
+        // From its end, or one that waits long for the script would leave no time for the work.
+        next = std::chrono::steady_clock::now() + 50ms;
       },
       [&](const std::string& message) {
         if (warn_now != nullptr) return warn_now(message);

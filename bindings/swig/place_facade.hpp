@@ -53,6 +53,7 @@ class PlaceHandle {
 #ifndef SWIG
   using Place = std::variant<Store, Remote, Cache>;
   explicit PlaceHandle(Place held) : place(std::move(held)) {}
+  bool is_store() const { return std::holds_alternative<Store>(place); }
   Place place;
 #endif
 

@@ -71,6 +71,24 @@ def carrier(code: int, for_torch: bool) -> tuple[np.dtype[Any], Callable[[Any], 
     return raw, torch.from_numpy if dtype is None else lambda array: torch.from_numpy(array).view(dtype)
 
 
+@cache
+def dlpack_route(code: int) -> tuple[Callable[[Any], Any], Any] | None:
+    """For a dtype that torch has and NumPy lacks: what makes a tensor of a capsule, and a capsule of that dtype.
+
+    `carrier` needs `Tensor.view` for these, which lets go of the GIL; a busy thread then keeps it for 5 ms.
+    """
+    import torch
+    from torch.utils.dlpack import from_dlpack, to_dlpack
+
+    if _is_numpys_own(_TABLE[code][0]) or (dtype := torch_dtype(code)) is None:
+        return None
+    sample = torch.from_numpy(np.zeros(1, np.int16)).view(dtype)
+    try:
+        return (from_dlpack, to_dlpack(sample)) if from_dlpack(to_dlpack(sample)).dtype == dtype else None
+    except (BufferError, RuntimeError):
+        return None
+
+
 def plain_array(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     """Refuses a subclass whose elements are not all that it holds, as with a mask or a unit."""
     if hasattr(array, "mask"):
@@ -170,6 +188,17 @@ def parameter_from(tensor: Any, requires_grad: bool) -> Any:
     import torch
 
     return torch.nn.Parameter(tensor, requires_grad)
+
+
+def become_parameter(tensor: Any, requires_grad: bool) -> Any:
+    """For a tensor that nobody else has. `parameter_from` would free it, for which torch lets go of the GIL."""
+    import torch
+
+    if type(tensor) is not torch.Tensor or tensor._base is not None:
+        return parameter_from(tensor, requires_grad)
+    tensor.requires_grad = requires_grad
+    tensor.__class__ = torch.nn.Parameter
+    return tensor
 
 
 def composite_from(kind: str, parts: dict[str, Any], attrs: dict[str, Any], for_torch: bool) -> Any:

@@ -66,6 +66,11 @@ class Loader:
         if storage is None:
             return tensor.to(self.device)
         key = ("torch", id(storage))
+        if self.device is None and tensor.nbytes == storage.nbytes and tensor.is_contiguous():
+            # As a tied tensor is. The calls below each let go of the GIL, which a busy thread then keeps for 5 ms.
+            own = tensor.untyped_storage()
+            if self.cache.setdefault(key, own) is own:
+                return tensor
         if key not in self.cache:
             self.cache.setdefault(key, torch.from_numpy(storage).to(self.device).untyped_storage())
         shared = self.cache[key]
