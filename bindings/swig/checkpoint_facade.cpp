@@ -16,6 +16,7 @@ CheckpointerOptions for_checkpointing(const RemoteHandle* remote, const Value& o
     CheckpointerOptions chosen{given.count("keep")};
     if (remote != nullptr) chosen.remote = remote->remote();
     chosen.patience = given.duration("patience").value_or(chosen.patience);
+    chosen.direct = given.flag("direct");
     return chosen;
   });
 }

@@ -136,7 +136,9 @@ class Options {
     return version(given);
   }
 
-  CommitOptions for_committing() const { return {strings((*this)["tags"], "tags"), expect()}; }
+  CommitOptions for_committing() const {
+    return {strings((*this)["tags"], "tags"), expect(), flag("direct")};
+  }
 
   Attachments attachments(const Value& metadata) const {
     Attachments all;

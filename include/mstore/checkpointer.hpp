@@ -24,6 +24,8 @@ struct CheckpointerOptions {
   /// Supplies the snapshots' buffer, such as pinned memory: this many bytes, aligned to 4 KiB. It is asked
   /// again only for a larger one, after the last has been dropped. Both happen on a caller's thread.
   std::function<std::shared_ptr<std::byte>(std::size_t size)> allocate;
+  /// See `CommitOptions::direct`. It suits a job that changes all of its tensors, and has no remote.
+  bool direct = false;
 };
 
 /// Saves a job's checkpoints under one name, in the background.

@@ -33,6 +33,10 @@ struct Expect {
 struct CommitOptions {
   std::vector<std::string> tags;
   Expect expect;
+  /// Keeps the chunks out of the page cache, with `O_DIRECT` or, where that is refused, by dropping each
+  /// block once it is written. Their first load is then cold, and so is the comparison when they are saved
+  /// again.
+  bool direct = false;
 };
 
 /// What `derive` changes.

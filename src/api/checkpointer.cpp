@@ -21,6 +21,7 @@ class Checkpointer::State {
       : store_(std::move(store)),
         name_(std::move(name)),
         keep_(options.keep),
+        direct_(options.direct),
         patience_(std::min<std::chrono::milliseconds>(options.patience, std::chrono::hours(24 * 365))),
         buffer_(std::move(options.allocate)),
         history_(store_.path(), name_) {
@@ -218,7 +219,7 @@ class Checkpointer::State {
   void commit(Pending& pending) {
     Version version;
     const std::exception_ptr failure =
-        attempt([&] { version = history_.commit(pending.capture, pending.tags); });
+        attempt([&] { version = history_.commit(pending.capture, pending.tags, direct_); });
     if (!failure && backup_) ask_for_push(workers_.lock());
     attempt([&] { prune(); });
     const Lock lock = workers_.lock();
@@ -299,6 +300,7 @@ class Checkpointer::State {
   const Store store_;
   const std::string name_;
   const std::optional<std::size_t> keep_;
+  const bool direct_;
   const std::chrono::milliseconds patience_;
   const Owner owner_;
   std::optional<Backup> backup_;

@@ -48,7 +48,7 @@ Version Store::derive(const Ref& base, const std::optional<std::string>& name, c
 
   const bool onto_itself = parsed.kind == ParsedRef::Kind::newest && target == parsed.name;
   const Expect expect = onto_itself && !options.expect.number ? snapshot.version : options.expect;
-  Transaction transaction(lock, target, {options.tags, expect});
+  Transaction transaction(lock, target, {options.tags, expect, options.direct});
   transaction.ingest().carry_from(*snapshot.model);
   transaction.ingest().write(storages);
   return transaction.commit(builder.description());

@@ -8,28 +8,16 @@
 namespace mstore {
 namespace {
 
-/// Small enough to still be in the cache when it is compared or written.
+/// Small enough to still be in the cache when it is written.
 constexpr std::uint64_t batch_size = 16 << 20;
-constexpr std::size_t batch_chunks = 1024;
+/// After a batch that had nothing to write, since each batch starts its threads anew.
+constexpr std::uint64_t long_batch_size = 64 << 20;
+constexpr std::size_t batch_chunks = 4096;
+/// A thread hashes this much or one chunk more, and compares it while it is still in that core's cache.
+constexpr std::uint64_t turn_size = 1 << 20;
 
 bool all_zero(std::span<const std::byte> bytes) {
   return bytes[0] == std::byte{0} && std::memcmp(bytes.data(), bytes.data() + 1, bytes.size() - 1) == 0;
-}
-
-/// Reads in pieces that stay in the cache. An I/O fault here would be a signal through a mapping.
-bool stored_equals(const Segment& segment, std::uint64_t offset, std::span<const std::byte> bytes) {
-  std::array<std::byte, 64 << 10> piece;  // NOLINT(cppcoreguidelines-pro-type-member-init)
-  if (!segment.holds(offset, bytes.size())) return false;
-  try {
-    for (std::size_t done = 0; done < bytes.size(); done += piece.size()) {
-      const std::size_t step = std::min(piece.size(), bytes.size() - done);
-      segment.read(offset + done, std::span(piece).first(step));
-      if (std::memcmp(piece.data(), bytes.data() + done, step) != 0) return false;
-    }
-  } catch (const Error&) {
-    return false;
-  }
-  return true;
 }
 
 }  // namespace
@@ -41,55 +29,82 @@ void throw_collision(const Digest& digest) {
 }
 
 void ChunkWriter::write(std::span<const StorageData> storages) {
-  if (!scratch_) scratch_ = os::Mapping::anonymous(batch_size, false);
-  for (const StorageData& storage : storages) bytes_given_ += storage.size;
-  std::vector<Job> jobs;
-  std::uint64_t bytes = 0;
+  ++calls_;
+  std::size_t chunks = 0;
   for (const StorageData& storage : storages) {
+    bytes_given_ += storage.size;
+    chunks += chunk_count(storage.size);
+  }
+  if (placed_.places.empty() && storages.size() > batch_chunks) {
+    const std::size_t room = std::min(chunks, 2 * storages.size());
+    placed_.places.reserve(room);
+    placed_.shapes.reserve(room);
+    placed_.digests.reserve(room);
+    appended_.reserve(room);
+  }
+  std::vector<Job> jobs;
+  std::uint64_t most_bytes = batch_size;
+  std::uint64_t bytes = 0;
+  std::uint64_t scratch_used = 0;
+  for (const StorageData& storage : storages) {
+    if (storage.reader && !scratch_) scratch_ = os::Mapping::anonymous(batch_size, false);
     for (std::uint64_t index = 0; index < chunk_count(storage.size); ++index) {
-      const std::size_t length = chunk_length(storage.size, index);
-      if (bytes + length > batch_size || jobs.size() == batch_chunks) {
-        write_batch(jobs, bytes);
+      const auto length = static_cast<std::uint32_t>(chunk_length(storage.size, index));
+      const std::uint64_t room = storage.reader ? round_up(length, chunk_alignment) : 0;
+      if (bytes + length > most_bytes || scratch_used + room > batch_size || jobs.size() == batch_chunks) {
+        most_bytes = write_batch(jobs) ? long_batch_size : batch_size;
         jobs.clear();
-        bytes = 0;
+        bytes = scratch_used = 0;
       }
-      jobs.push_back({.storage = &storage, .index = index, .scratch = {scratch_->data() + bytes, length}});
-      bytes += round_up(length, chunk_alignment);
+      jobs.push_back({&storage, index, length, storage.reader ? scratch_->data() + scratch_used : nullptr});
+      bytes += length;
+      scratch_used += room;
     }
   }
-  write_batch(jobs, bytes);
+  write_batch(jobs);
   sink_.settle();
 }
 
-void ChunkWriter::write_batch(std::span<Job> jobs, std::uint64_t bytes) {
-  if (jobs.empty()) return;
-  const bool all_known =
-      std::ranges::all_of(jobs, [](const Job& job) { return job.storage->catalog != nullptr; });
-  context_.parallel_for(jobs.size(), all_known ? 0 : bytes, [&](std::size_t i) { identify(jobs[i]); });
-  look_up(jobs);
-  std::uint64_t to_compare = 0;
-  for (const Job& job : jobs) to_compare += job.hint ? job.scratch.size() : 0;
-  context_.parallel_for(jobs.size(), to_compare, [&](std::size_t i) { confirm(jobs[i]); });
+bool ChunkWriter::write_batch(std::span<Job> jobs) {
+  if (jobs.empty()) return true;
+  std::vector<std::span<Job>> turns;
+  std::uint64_t to_read = 0;
+  for (std::size_t first = 0, end = 0; first < jobs.size(); first = end) {
+    for (std::uint64_t bytes = 0; end < jobs.size() && bytes < turn_size; bytes += jobs[end++].length)
+      to_read += is_carried(jobs[end]) ? 0 : jobs[end].length;
+    turns.push_back(jobs.subspan(first, end - first));
+  }
+  OldBytes old_bytes(direct_);
+  context_.parallel_for(turns.size(), to_read, [&](std::size_t turn) {
+    for (Job& job : turns[turn]) identify(job);
+    look_up(turns[turn]);
+    confirm(turns[turn], old_bytes);
+  });
+  const auto old = static_cast<std::size_t>(
+      std::ranges::count_if(jobs, [](const Job& job) { return job.old.has_value(); }));
   for (Job& job : jobs) {
     // A mere patch is not worth the padding.
-    if (job.index == 0)
-      on_huge_pages_ = job.storage->size >= huge_storage &&
-                       std::ranges::none_of(jobs, [](const Job& other) { return other.old.has_value(); });
-    bytes_done_ += job.scratch.size();
+    if (job.index == 0) on_huge_pages_ = job.storage->size >= huge_storage && old == 0;
+    bytes_done_ += job.length;
     placed_.places.push_back(job.old ? *job.old : place(job));
     placed_.shapes.push_back(job.shape());
     placed_.digests.push_back(job.digest);
   }
   context_.report({"saving", bytes_done_, bytes_given_});
+  return old == jobs.size();
+}
+
+bool ChunkWriter::is_carried(const Job& job) const {
+  return base_ != nullptr && job.storage->catalog == &base_->manifest().catalog();
 }
 
 void ChunkWriter::identify(Job& job) const {
   const Catalog* known = job.storage->catalog;
   const std::uint64_t number = job.storage->first_chunk + job.index;
   job.digest = known != nullptr ? known->digests[number] : Digest::of(job.load());
-  if (base_ != nullptr && known == &base_->manifest().catalog()) {
+  if (is_carried(job)) {
     job.old = base_->manifest().location(base_->chunk(number, job.shape()));
-  } else if (is_zero_chunk(job.digest, job.scratch.size())) {
+  } else if (is_zero_chunk(job.digest, job.length)) {
     if (known == nullptr && !all_zero(job.bytes)) throw_collision(job.digest);
     job.old = Location();
   }
@@ -102,39 +117,79 @@ void ChunkWriter::look_up(std::span<Job> jobs) {
     if (!job.old) digests.push_back(asking.emplace_back(&job)->digest);
   }
   if (asking.empty()) return;
+  const std::lock_guard lock(finding_);
   const std::vector<std::optional<Location>> hints = sink_.find(digests);
   for (std::size_t i = 0; i < asking.size(); ++i) {
     if (hints[i] && hints[i]->suits(asking[i]->shape())) asking[i]->hint = hints[i];
   }
 }
 
-void ChunkWriter::confirm(Job& job) const {
-  if (!job.hint) return;
-  const std::shared_ptr<const Segment> segment = sink_.old_segment(job.hint->segment);
-  const std::uint64_t offset = job.hint->offset;
-  if (job.bytes.empty() ? segment->read_sound(offset, job.digest, job.scratch)
-                        : stored_equals(*segment, offset, job.bytes)) {
-    job.old = job.hint;
-  } else if (!job.bytes.empty()) {
-    std::vector<std::byte> stored(job.bytes.size());
-    if (segment->read_sound(offset, job.digest, stored) && text_of(stored) != text_of(job.bytes))
-      throw_collision(job.digest);
+void ChunkWriter::confirm(std::span<Job> jobs, OldBytes& old_bytes) const {
+  std::vector<Job*> hinted;
+  for (Job& job : jobs) {
+    if (job.hint) hinted.push_back(&job);
+  }
+  std::vector<std::byte> room;
+  // Chunks that lie together in a segment are read together.
+  for (std::size_t first = 0, end = 0; first < hinted.size(); first = end) {
+    const Location start = *hinted[first]->hint;
+    const std::shared_ptr<const Segment> segment = sink_.old_segment(start.segment);
+    std::uint64_t reached = start.offset + hinted[first]->length;
+    for (end = first + 1; end < hinted.size(); ++end) {
+      const Job& next = *hinted[end];
+      if (next.hint->segment != start.segment || next.hint->offset < start.offset ||
+          next.hint->offset > reached + std::min<std::uint64_t>(mappable_alignment, next.length + 4096)) {
+        break;
+      }
+      reached = std::max(reached, next.hint->offset + next.length);
+    }
+    const std::span<const std::byte> together =
+        old_bytes.view(segment, start.offset, reached - start.offset, room);
+    for (Job* job : std::span(hinted).subspan(first, end - first)) {
+      if (!together.empty()) {
+        confirm(*job, together.subspan(job->hint->offset - start.offset, job->length));
+      } else if (end - first > 1) {
+        // One bad sector, or one wrong hint, must not cost its neighbours their places.
+        confirm(*job, old_bytes.view(segment, job->hint->offset, job->length, room));
+      }
+    }
   }
 }
 
-Location ChunkWriter::place(Job& job) {
-  const auto earlier = appended_.find(job.digest);
-  if (earlier != appended_.end() && earlier->second.suits(job.shape())) {
-    read_back_.resize(job.scratch.size());
-    sink_.read_back(earlier->second, read_back_);
-    if (text_of(read_back_) != text_of(job.load())) throw_collision(job.digest);
-    return earlier->second;
+void ChunkWriter::confirm(Job& job, std::span<const std::byte> stored) {
+  if (stored.empty()) return;
+  if (!job.bytes.empty() && text_of(stored) == text_of(job.bytes)) {
+    job.old = job.hint;
+  } else if (Digest::of(stored) == job.digest) {
+    if (!job.bytes.empty()) throw_collision(job.digest);
+    job.old = job.hint;
   }
+}
+
+std::span<const std::byte> ChunkWriter::bytes_of_earlier(const Appended& earlier, std::size_t length) {
+  if (earlier.call == calls_ && !earlier.lent.empty()) return earlier.lent;
+  if (repeated_at_ != earlier.location || repeated_.size() != length) {
+    repeated_at_ = {};
+    repeated_.resize(length);
+    sink_.read_back(earlier.location, repeated_);
+    repeated_at_ = earlier.location;
+  }
+  return repeated_;
+}
+
+Location ChunkWriter::place(Job& job) {
+  const auto [earlier, fresh] = appended_.try_emplace(job.digest);
+  if (!fresh && earlier->second.location.suits(job.shape())) {
+    if (text_of(bytes_of_earlier(earlier->second, job.length)) != text_of(job.load()))
+      throw_collision(job.digest);
+    return earlier->second.location;
+  }
+  const bool lent = !job.storage->reader;
   const Location location =
-      sink_.append(job.digest, job.load(), alignment_for_new(job.shape(), on_huge_pages_),
-                   !job.storage->reader, bytes_given_ - bytes_done_);
-  appended_.insert_or_assign(job.digest, location);
-  bytes_added_ += job.scratch.size();
+      sink_.append(job.digest, job.load(), alignment_for_new(job.shape(), on_huge_pages_), lent,
+                   bytes_given_ - bytes_done_);
+  earlier->second = {location, lent ? job.bytes : std::span<const std::byte>(), calls_};
+  bytes_added_ += job.length;
   return location;
 }
 

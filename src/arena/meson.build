@@ -5,6 +5,7 @@ sources = files(
   'manifest.cpp',
   'mapped_source.cpp',
   'model_file.cpp',
+  'old_bytes.cpp',
   'plan.cpp',
   'segment.cpp',
   'segment_writer.cpp',

@@ -34,13 +34,13 @@ Expect JobHistory::newest_if_own(const StoreDirectory& store) const {
                           "; nothing was saved. Give each job its own name, or resume from latest()"));
 }
 
-Version JobHistory::commit(Capture& capture, const std::vector<std::string>& tags) {
+Version JobHistory::commit(Capture& capture, const std::vector<std::string>& tags, bool direct) {
   const Description description = capture.describe();
   ChangeLock lock{StoreDirectory(store_path_)};
   for (Expect expect = newest_if_own(lock.store());;) {
     if (!claim_) claim_.emplace(lock, name_);
     try {
-      Transaction transaction(lock, name_, {tags, expect});
+      Transaction transaction(lock, name_, {tags, expect, direct});
       transaction.ingest().write(capture.storages());
       Version version = transaction.commit(description);
       last_known_ = version.number;

@@ -23,7 +23,7 @@ class JobHistory {
   /// Does so again, and returns the newest.
   std::optional<Version> catch_up();
   /// Throws `ConflictError` if another job has the name, or has added to it. Removals do no harm.
-  Version commit(Capture& capture, const std::vector<std::string>& tags);
+  Version commit(Capture& capture, const std::vector<std::string>& tags, bool direct);
   bool has_committed() const { return claim_.has_value(); }
   /// As `Store::prune`, but spares the versions from `spared_from` on, and all once another job has added
   /// one. Returns whether any went.

@@ -3,9 +3,15 @@
 #include <fcntl.h>
 
 #include <algorithm>
+#include <cerrno>
+#include <climits>
 #include <cstring>
+#include <system_error>
+#include <utility>
 
 #include "base/arithmetic.hpp"
+#include "mstore/error.hpp"
+#include "os/direct.hpp"
 
 namespace mstore::os {
 
@@ -17,13 +23,20 @@ BlockWriter::~BlockWriter() {
 }
 
 void BlockWriter::stop() {
-  if (!thread_.joinable()) return;
   {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
   }
-  changed_.notify_all();
-  thread_.join();
+  work_came_.notify_all();
+  for (std::thread& thread : threads_) thread.join();
+  threads_.clear();
+}
+
+void BlockWriter::bypass_cache() {
+  gather_current();
+  uncached_ = true;
+  direct_ = file_system_.open_direct(file_);
+  direct_refused_ = !direct_;
 }
 
 void BlockWriter::append(std::span<const std::byte> bytes) {
@@ -31,8 +44,17 @@ void BlockWriter::append(std::span<const std::byte> bytes) {
 }
 
 void BlockWriter::lend(std::span<const std::byte> bytes) {
-  // Short pieces are copied, which keeps a block's list of pieces under the kernel's limit.
-  put(bytes.data(), bytes.size(), bytes.size() >= (16 << 10));
+  // Short pieces are quicker copied, and the kernel takes only so many.
+  const std::size_t shortest = uncached_ ? 64 << 10 : 2 << 10;
+  if (bytes.size() < shortest || current().pieces.size() + 3 > IOV_MAX) return append(bytes);
+  if (!uncached_) return put(bytes.data(), bytes.size(), true);
+
+  // A direct write takes only whole pages, which must start where the file's do.
+  const auto address = reinterpret_cast<std::uintptr_t>(bytes.data());
+  if (size_ % direct_alignment != 0 || address % direct_alignment != 0) return append(bytes);
+  const std::size_t whole = round_down(bytes.size(), direct_alignment);
+  put(bytes.data(), whole, true);
+  append(bytes.subspan(whole));
 }
 
 void BlockWriter::pad_to(std::uint64_t alignment) {
@@ -89,7 +111,12 @@ void BlockWriter::read(std::uint64_t offset, std::span<std::byte> out) {
   if (offset < in_file) {
     const std::size_t step = std::min<std::uint64_t>(out.size(), in_file - offset);
     wait_until_written(divide_up(offset + step, block_size));
-    file_.read(offset, out.first(step));
+    if (uncached_) {
+      std::vector<std::byte> room;
+      std::ranges::copy(read_uncached(file_, offset, step, room), out.begin());
+    } else {
+      file_.read(offset, out.first(step));
+    }
     offset += step;
     out = out.subspan(step);
   }
@@ -107,55 +134,101 @@ void BlockWriter::submit() {
     ::fallocate(file_.descriptor(), 0, static_cast<off_t>(allocated_), static_cast<off_t>(end - allocated_));
     allocated_ = end;
   }
-  if (!thread_.joinable()) thread_ = std::thread(&BlockWriter::run, this);
+  try {
+    if (threads_.size() < (uncached_ ? direct_threads : 1)) threads_.emplace_back(&BlockWriter::run, this);
+  } catch (const std::system_error&) {
+    if (threads_.empty()) throw;
+  }
   {
     const std::lock_guard lock(mutex_);
     ++submitted_;
   }
-  changed_.notify_all();
+  work_came_.notify_one();
   if (submitted_ >= depth) wait_until_written(submitted_ - depth + 1);
   current().pieces.clear();
 }
 
 void BlockWriter::wait_until_written(std::uint64_t blocks) {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return written_ >= blocks || failure_; });
+  work_done_.wait(lock, [&] { return written_ >= blocks || failure_; });
   if (failure_) std::rethrow_exception(failure_);
 }
 
 void BlockWriter::write_block(std::uint64_t number) {
-  file_system_.write_all(file_, number * block_size, blocks_[number % depth].pieces);
+  const std::uint64_t offset = number * block_size;
+  std::vector<iovec>& pieces = blocks_[number % depth].pieces;
+  if (pieces.empty()) return;
+  if (uncached_ && write_direct(offset, pieces)) return;
+  file_system_.write_all(file_, offset, pieces);
+  if (uncached_) write_out_and_drop(file_, offset, block_size);
+}
+
+bool BlockWriter::write_direct(std::uint64_t offset, std::vector<iovec> pieces) {
+  if (direct_refused_) return false;
+  try {
+    file_system_.write_all(*direct_, offset, pieces);
+    return true;
+  } catch (const SystemError& error) {
+    // EFAULT: memory that a driver has mapped cannot be handed to a disk.
+    if (error.code() != EINVAL && error.code() != EFAULT) throw;
+    direct_refused_ = true;
+    return false;
+  }
+}
+
+void BlockWriter::hurry_to_disk(std::uint64_t number) {
+  ::sync_file_range(file_.descriptor(), static_cast<off_t>(number * block_size), block_size,
+                    SYNC_FILE_RANGE_WRITE);
+  // A disk with a large cache, as a virtual one has, would otherwise leave its own writing to the last sync.
+  if (number < next_sync_) return;
+  if (early_sync_.valid()) {
+    if (early_sync_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return;
+    early_sync_.get();
+  }
+  next_sync_ = number + blocks_between_syncs;
+  try {
+    early_sync_ = std::async(std::launch::async, [this] { file_system_.sync(file_); });
+  } catch (const std::system_error&) {
+    // At the limit of threads, the last sync does it all.
+  }
 }
 
 void BlockWriter::run() {
   std::unique_lock lock(mutex_);
   while (true) {
-    changed_.wait(lock, [&] { return written_ < submitted_ || stopping_; });
-    if (stopping_) return;
-    const std::uint64_t number = written_;
+    work_came_.wait(lock, [&] { return taken_ < submitted_ || stopping_; });
+    if (stopping_ || failure_) return;
+    const std::uint64_t number = taken_++;
     lock.unlock();
     try {
       write_block(number);
+      if (writeback_ && !uncached_) hurry_to_disk(number);
     } catch (...) {
       lock.lock();
-      failure_ = std::current_exception();
-      changed_.notify_all();
+      if (!failure_) failure_ = std::current_exception();
+      work_done_.notify_one();
       return;
     }
-    if (writeback_) {
-      ::sync_file_range(file_.descriptor(), static_cast<off_t>(number * block_size), block_size,
-                        SYNC_FILE_RANGE_WRITE);
-    }
     lock.lock();
-    ++written_;
-    changed_.notify_all();
+    blocks_[number % depth].done = true;
+    while (std::exchange(blocks_[written_ % depth].done, false)) ++written_;
+    work_done_.notify_one();
   }
 }
 
 void BlockWriter::finish() {
   wait_until_written(submitted_);
   stop();
+  if (uncached_ && size_ % direct_alignment != 0) {
+    // Not by `pad_to`, which could hand a full block to the threads. The last piece is a copy.
+    const std::size_t padding = direct_alignment - size_ % direct_alignment;
+    std::memset(staging() + size_ % block_size, 0, padding);
+    current().pieces.back().iov_len += padding;
+    allocated_ = std::max(allocated_, size_ + padding);
+  }
   write_block(submitted_);
+  // The kernel tells of a failed write only once, so the last sync would not.
+  if (early_sync_.valid()) early_sync_.get();
   if (allocated_ > size_) file_system_.truncate(file_, size_);
 }
 

@@ -3,10 +3,13 @@
 #include <sys/uio.h>
 
 #include <array>
+#include <atomic>
 #include <condition_variable>
 #include <cstdint>
 #include <exception>
+#include <future>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <thread>
 #include <vector>
@@ -26,6 +29,9 @@ class BlockWriter {
 
   std::uint64_t size() const { return size_; }
 
+  /// Keeps the file out of the page cache. Several threads then wait for the disk, and what is lent is
+  /// copied unless it starts on a page. Call it before the first block is full.
+  void bypass_cache();
   /// A hint that up to this many more bytes follow.
   void expect(std::uint64_t bytes) { expected_end_ = size_ + bytes; }
   void append(std::span<const std::byte> bytes);
@@ -42,10 +48,15 @@ class BlockWriter {
  private:
   static constexpr std::size_t block_size = 2 << 20;
   static constexpr std::size_t depth = 8;
+  /// A direct write returns only when the disk has it, so it takes several to keep one busy.
+  static constexpr std::size_t direct_threads = 4;
+  static constexpr std::uint64_t blocks_between_syncs = 16;
 
   struct Block {
     std::shared_ptr<Mapping> staging;
     std::vector<iovec> pieces;
+    /// Guarded by `mutex_`: it is written, while an earlier one may not be.
+    bool done = false;
   };
 
   Block& current() { return blocks_[submitted_ % depth]; }
@@ -55,27 +66,39 @@ class BlockWriter {
   void submit();
   void wait_until_written(std::uint64_t blocks);
   void write_block(std::uint64_t number);
+  /// False if it is refused.
+  bool write_direct(std::uint64_t offset, std::vector<iovec> pieces);
+  void hurry_to_disk(std::uint64_t number);
   void run();
   void stop();
 
   FileSystem& file_system_;
   const File& file_;
   const bool writeback_;
+  bool uncached_ = false;
+  std::optional<File> direct_;
+  std::atomic<bool> direct_refused_ = false;
   std::uint64_t size_ = 0;
   std::uint64_t expected_end_ = 0;
   std::uint64_t allocated_ = 0;
   std::uint64_t last_lent_block_ = 0;
   std::array<Block, depth> blocks_;
 
-  // Block n is the caller's until `submitted_` passes n, then the thread's until `written_` does. All that is
-  // above is the caller's alone, and `mutex_` guards changes to the four values below it.
+  // Block n is the caller's until `submitted_` passes n, then the threads' until `written_` does. The sizes
+  // above are the caller's alone, and `mutex_` guards changes to the five values below it.
   std::mutex mutex_;
   std::uint64_t submitted_ = 0;
+  std::uint64_t taken_ = 0;
   std::uint64_t written_ = 0;
   bool stopping_ = false;
   std::exception_ptr failure_;
-  std::condition_variable changed_;
-  std::thread thread_;
+  std::condition_variable work_came_;
+  std::condition_variable work_done_;
+  std::vector<std::thread> threads_;
+
+  // These are the one thread's that writes through the cache, until it has stopped.
+  std::uint64_t next_sync_ = blocks_between_syncs;
+  std::future<void> early_sync_;
 };
 
 }  // namespace mstore::os

@@ -8,6 +8,7 @@
 #include <cstdio>
 
 #include "mstore/error.hpp"
+#include "os/direct.hpp"
 
 namespace mstore::os {
 
@@ -21,6 +22,10 @@ File FileSystem::create(const std::string& path) {
   const int descriptor = ::open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   if (descriptor < 0) throw SystemError(errno, "create", path);
   return {descriptor, path};
+}
+
+std::optional<File> FileSystem::open_direct(const File& file) {
+  return reopen_direct(file, true);
 }
 
 std::size_t FileSystem::write(const File& file, std::uint64_t offset, std::span<const iovec> pieces) {

@@ -20,6 +20,8 @@ class FileSystem {
 
   /// A new file, for reading and writing; it must not exist.
   virtual File create(const std::string& path);
+  /// A second descriptor for a new file, whose writes bypass the page cache. Empty if that is refused.
+  virtual std::optional<File> open_direct(const File& file);
   /// May write less than it was given.
   virtual std::size_t write(const File& file, std::uint64_t offset, std::span<const iovec> pieces);
   virtual void truncate(const File& file, std::uint64_t size);

@@ -1,6 +1,7 @@
 sources = files(
   'block_writer.cpp',
   'context.cpp',
+  'direct.cpp',
   'eviction.cpp',
   'file.cpp',
   'file_lock.cpp',

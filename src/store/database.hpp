@@ -4,8 +4,10 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 #include "base/arithmetic.hpp"
 #include "base/digest.hpp"
@@ -34,6 +36,19 @@ class Statement {
     (bind(++position, parameters), ...);
     return next();
   }
+  /// As `run`, for a statement with `?1` and then two parameters for each pair.
+  void run_on_pairs(const Digest& first, std::span<const std::pair<std::int64_t, std::int64_t>> pairs) {
+    sqlite3_reset(statement_.get());
+    int position = 1;
+    bind(position, first);
+    for (const auto& [left, right] : pairs) {
+      bind(++position, left);
+      bind(++position, right);
+    }
+    next();
+  }
+  /// Lets go of the rows, so that the transaction can end.
+  void reset() { sqlite3_reset(statement_.get()); }
   bool next() {
     const int status = sqlite3_step(statement_.get());
     if (status != SQLITE_ROW && status != SQLITE_DONE) throw Failure(status);

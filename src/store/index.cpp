@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "base/fork.hpp"
+#include "base/text.hpp"
 #include "mstore/error.hpp"
 #include "os/file_system.hpp"
 #include "store/database.hpp"
@@ -39,15 +40,33 @@ bool is_mappable(const SegmentChunk& chunk) {
   return chunk.offset % mappable_alignment == 0;
 }
 
-void insert(sql::Database& database, const Digest& segment, std::vector<SegmentChunk> chunks,
-            bool replacing) {
-  std::ranges::stable_sort(chunks, {}, [](const SegmentChunk& chunk) { return key_of(chunk.digest); });
-  sql::Statement replace = database.prepare("INSERT OR REPLACE INTO chunks VALUES (?, ?, ?)");
-  sql::Statement offer = database.prepare("INSERT OR IGNORE INTO chunks VALUES (?, ?, ?)");
-  for (const SegmentChunk& chunk : chunks) {
-    sql::Statement& statement = replacing || is_mappable(chunk) ? replace : offer;
-    statement.run(key_of(chunk.digest), segment, std::int64_t{chunk.offset});
+/// A key and an offset.
+using Row = std::pair<std::int64_t, std::int64_t>;
+
+/// Many in each statement, and in order, which spares SQLite most of its work for a row.
+void insert_rows(sql::Database& database, const char* on_conflict, const Digest& segment,
+                 std::vector<Row> rows) {
+  std::ranges::sort(rows);
+  std::span<const Row> left = rows;
+  for (const std::size_t together : {std::size_t{128}, std::size_t{1}}) {
+    if (left.size() < together) continue;
+    std::string text =
+        cat("INSERT OR ", on_conflict, " INTO chunks (segment, key, offset) VALUES (?1, ?, ?)");
+    for (std::size_t i = 1; i < together; ++i) text += ", (?1, ?, ?)";
+    sql::Statement statement = database.prepare(text.c_str());
+    for (; left.size() >= together; left = left.subspan(together))
+      statement.run_on_pairs(segment, left.first(together));
   }
+}
+
+void insert(sql::Database& database, const Digest& segment, const std::vector<SegmentChunk>& chunks,
+            bool replacing) {
+  std::vector<Row> preferred;
+  std::vector<Row> offered;
+  for (const SegmentChunk& chunk : chunks)
+    (replacing || is_mappable(chunk) ? preferred : offered).emplace_back(key_of(chunk.digest), chunk.offset);
+  insert_rows(database, "REPLACE", segment, std::move(preferred));
+  insert_rows(database, "IGNORE", segment, std::move(offered));
   database.prepare("INSERT OR IGNORE INTO segments VALUES (?)").run(segment);
 }
 
@@ -107,6 +126,7 @@ void Index::connect() {
 
 void Index::disconnect() {
   const HoldOffFork hold;
+  look_up_.reset();
   database_.reset();
   connected_ = false;
 }
@@ -194,12 +214,16 @@ std::vector<std::optional<Location>> Index::find(std::span<const Digest> digests
     attempt([&] {
       if (!database_) return;
       transact("BEGIN", [&](sql::Database& database) {
-        sql::Statement row = database.prepare("SELECT segment, offset FROM chunks WHERE key = ?");
+        if (!look_up_)
+          look_up_ = std::make_unique<sql::Statement>(
+              database.prepare("SELECT segment, offset FROM chunks WHERE key = ?"));
+        sql::Statement& row = *look_up_;
         for (std::size_t i = first; i < std::min(digests.size(), first + rows_in_a_transaction); ++i) {
           // A garbled offset must not pass for a chunk of zeros.
           if (row.run(key_of(digests[i])) && row.integer(1) > 0)
             found[i] = {row.digest(0), static_cast<std::uint64_t>(row.integer(1))};
         }
+        row.reset();
       });
     });
   }

@@ -14,7 +14,8 @@ namespace mstore {
 
 namespace sql {
 class Database;
-}
+class Statement;
+}  // namespace sql
 
 /// Says where a chunk may lie already. It is only a cache of the segments' tables: lost, stale or damaged,
 /// it is rebuilt; busy, it is read as it stands; and no failure of it reaches the caller.
@@ -61,6 +62,7 @@ class Index {
   Stage stage_ = Stage::as_found;
   bool connected_ = false;
   std::unique_ptr<sql::Database> database_;
+  std::unique_ptr<sql::Statement> look_up_;
   std::unordered_map<Digest, Location> unlisted_;
 };
 

@@ -4,8 +4,13 @@
 
 namespace mstore {
 
-Ingest::Ingest(const StoreDirectory& store)
-    : store_(store), index_(store), old_(store), finished_(store), chunks_(*this, store.context()) {}
+Ingest::Ingest(const StoreDirectory& store, bool direct)
+    : store_(store),
+      direct_(direct),
+      index_(store),
+      old_(store),
+      finished_(store, direct),
+      chunks_(*this, store.context(), direct) {}
 
 Location Ingest::append(const Digest& digest, std::span<const std::byte> bytes, std::uint64_t alignment,
                         bool lent, std::uint64_t more) {
@@ -15,6 +20,7 @@ Location Ingest::append(const Digest& digest, std::span<const std::byte> bytes, 
   if (!current_) {
     const Digest id = Digest::random();
     current_ = std::make_unique<SegmentWriter>(id, finished_.stage(id));
+    if (direct_) current_->body().bypass_cache();
   }
   current_->body().expect(bytes.size() + more);
   return {current_->id(), current_->append(digest, bytes, alignment, lent)};

@@ -15,7 +15,8 @@ namespace mstore {
 /// segments are published, it leaves nothing behind. For one thread at a time.
 class Ingest final : private ChunkSink {
  public:
-  explicit Ingest(const StoreDirectory& store);
+  /// See `CommitOptions::direct`.
+  explicit Ingest(const StoreDirectory& store, bool direct = false);
 
   /// See `ChunkWriter`. `base` must have been opened under the lock.
   void carry_from(const StoredModel& base) { chunks_.carry_from(base); }
@@ -51,6 +52,7 @@ class Ingest final : private ChunkSink {
   void close_segment();
 
   const StoreDirectory store_;
+  const bool direct_;
   Index index_;
   OpenSegments old_;
   NewSegments finished_;

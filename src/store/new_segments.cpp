@@ -1,8 +1,10 @@
 #include "store/new_segments.hpp"
 
+#include <algorithm>
 #include <cerrno>
 
 #include "base/text.hpp"
+#include "os/direct.hpp"
 
 namespace mstore {
 
@@ -17,12 +19,18 @@ void NewSegments::add(WrittenSegment segment) {
 void NewSegments::read(const Location& location, std::span<std::byte> out) const {
   const std::size_t position = positions_.at(location.segment);
   const os::File& file = segments_[position].staged.file();
-  position < synced_ ? os::File::open(file.path()).read(location.offset, out)
-                     : file.read(location.offset, out);
+  const auto read_from = [&](const os::File& open) {
+    if (!direct_) return open.read(location.offset, out);
+    std::vector<std::byte> room;
+    std::ranges::copy(os::read_uncached(open, location.offset, out.size(), room), out.begin());
+  };
+  position < synced_ ? read_from(os::File::open(file.path())) : read_from(file);
 }
 
 void NewSegments::sync_next() {
   segments_[synced_].staged.sync();
+  // Its header went through the cache.
+  if (direct_) segments_[synced_].staged.file().drop_cache(0, 0);
   segments_[synced_++].staged.close();
 }
 

@@ -11,7 +11,9 @@ namespace mstore {
 /// in the arena. Destroyed before that, they leave nothing behind. For one thread at a time.
 class NewSegments {
  public:
-  explicit NewSegments(StoreDirectory store) : store_(std::move(store)) {}
+  /// With `direct`, it leaves none of them in the page cache.
+  explicit NewSegments(StoreDirectory store, bool direct = false)
+      : store_(std::move(store)), direct_(direct) {}
 
   /// A file in `tmp/` for the segment with this id.
   os::StagedFile stage(const Digest& id) const { return store_.stage(store_.segment(id)); }
@@ -31,6 +33,7 @@ class NewSegments {
   void sync_next();
 
   StoreDirectory store_;
+  bool direct_;
   std::vector<WrittenSegment> segments_;
   std::unordered_map<Digest, std::size_t> positions_;
   /// The first so many are synced, and closed.

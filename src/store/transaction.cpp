@@ -10,7 +10,10 @@ void check_commit(const std::string& name, const CommitOptions& options) {
 }
 
 Transaction::Transaction(ChangeLock& lock, std::string name, CommitOptions options)
-    : lock_(lock), name_(std::move(name)), options_(std::move(options)), ingest_(lock.store()) {
+    : lock_(lock),
+      name_(std::move(name)),
+      options_(std::move(options)),
+      ingest_(lock.store(), options_.direct) {
   if (options_.expect.number) check_expectation(History::read(lock.store(), name_));
 }
 

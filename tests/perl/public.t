@@ -58,7 +58,7 @@ my $store  = new_store();
 my $graph  = MStore::Graph->new( [ { op => 'null', name => 'x' } ], [ [ 0, 0 ] ] );
 my $model  = $store->open( $store->save( 'm', {} ) );
 my $remote = MStore::Remote->new( $store->path . '-remote' );
-my $saving = 'metadata files graph tags expect';
+my $saving = 'metadata files graph tags expect direct';
 
 # Each call, what it takes before its options, and the options.
 for my $row (
@@ -72,7 +72,7 @@ for my $row (
     [ 'Store::derive',       'self base',    "name tensors delete $saving" ],
     [ 'Store::load',         'self ref',     'mode verify select subtree dtype' ],
     [ 'Store::open',         'self ref',     'mode verify' ],
-    [ 'Store::import_model', 'self from to', 'select exclude subtree metadata tags expect' ],
+    [ 'Store::import_model', 'self from to', 'select exclude subtree metadata tags expect direct' ],
     [ 'Store::export_model', 'self ref to',  'format subtree' ],
     [ 'Store::checkout',     'self ref',     'format cache_dir' ],
     [ 'Store::remove',       'self ref',     'all' ],

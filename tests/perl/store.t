@@ -19,11 +19,31 @@ sub refs (@versions) {
     return [ map { $_->ref } @versions ];
 }
 
+sub read_from_disk () {
+    my ($bytes) = slurp('/proc/self/io') =~ /^read_bytes: (\d+)/m;
+    return $bytes;
+}
+
 sub held ($path) {
     open my $lock, '<', $path or die "$path: $!";
     flock $lock, LOCK_SH or die "$path: $!";
     return $lock;
 }
+
+subtest 'the first load after a direct save is cold' => sub {
+    my $store = new_store();
+    open my $stat, '-|', qw(stat -f -c %T), scratch() or die "stat: $!";
+    my $kind = <$stat>;
+    close $stat or die "stat: $?";
+    plan skip_all => 'the temporary folder is not on a disk' if $kind =~ /tmpfs/;
+    for my $direct ( 0, 1 ) {
+        my $large   = sequence( double, 1 << 20 ) + $direct / 2;
+        my $version = $store->save( 'm', { w => $large }, direct => $direct );
+        my $before  = read_from_disk();
+        ok( all( $store->load($version)->{w} == $large ) );
+        cmp_ok( read_from_disk() - $before, $direct ? '>' : '<', 7 << 20 );
+    }
+};
 
 subtest 'history' => sub {
     my $store = new_store();

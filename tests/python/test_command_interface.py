@@ -17,8 +17,8 @@ LOCAL = {"import", "derive", "convert", "cp", "push", "pull", "tree"}
 OUTPUT = "--subtree --format --epoch --symbol-path --params-path --keep-amp-cast --deduplicate"
 COMMANDS = {
     "inspect TARGET": "--filter --all --stats --dot",
-    "import SOURCE NAME": "--select --exclude --subtree --metadata --tag --expect",
-    "derive BASE [NAME]": "--tensors --delete --metadata --file --graph --tag --expect",
+    "import SOURCE NAME": "--select --exclude --subtree --metadata --tag --expect --direct",
+    "derive BASE [NAME]": "--tensors --delete --metadata --file --graph --tag --expect --direct",
     "export REF OUT": OUTPUT,
     "checkout REF": "--format --cache-dir",
     "convert IN OUT": f"{OUTPUT} --select --exclude --quantize",

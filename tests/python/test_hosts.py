@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from page_cache import cached_bytes, is_in_memory
 
 import mstore
 
@@ -161,6 +162,21 @@ def test_evict_risks_no_write_where_the_kernel_can_page_out(run):
     """
     assert run("this", code) == [0]
     assert run("linux-4.18", code)[0] > 0
+
+
+@pytest.mark.parametrize("host", ["no-direct", "huge-sectors"])
+def test_a_direct_save_that_is_refused_still_leaves_the_cache_alone(run, store, host):
+    tree = {"w": np.arange(SIZE // 4 + 1, dtype=np.uint32)}
+    code = f"""
+        tree = {{"w": np.arange({SIZE // 4 + 1}, dtype=np.uint32)}}
+        for _ in range(2):
+            print(mstore.Store().save("m", tree, direct=True).bytes_added)
+        print(counted("refusals"))
+    """
+    first, again, refusals = run(host, code)
+    assert (first, again) == (tree["w"].nbytes, 0) and refusals > 0
+    assert cached_bytes(store) < MIB or is_in_memory(store)
+    np.testing.assert_array_equal(store.load("m", verify=True)["w"], tree["w"])
 
 
 COUNT_THREADS = """

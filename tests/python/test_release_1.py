@@ -44,6 +44,12 @@ def saves(store, scratch):
 
 
 @fills
+def direct_saves(store, scratch):
+    tree = {"large": noise(5 * MIB + 7, 40), "small": noise(99, 41)}
+    yield store.save("direct", tree, direct=True).ref, fingerprint(tree)
+
+
+@fills
 def derives(store, scratch):
     kept, head = noise(MIB, 2), noise(999, 3)
     store.save("base", {"kept": kept, "head": noise(999, 4), "deleted": noise(99, 5)}, files={"note": b"base"})

@@ -175,6 +175,7 @@ class Grammar {
   void add_commit_options(CLI::App& to) {
     repeatable(to, "--tag", arguments.tags, "TAG", "Tag the new version");
     add_expect(to, "is the newest version");
+    to.add_flag("--direct", arguments.direct, "Keep what is written out of the page cache");
   }
 
   void add_expect(CLI::App& to, const std::string& condition) {

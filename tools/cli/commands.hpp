@@ -48,6 +48,7 @@ struct Arguments {
   std::optional<std::chrono::milliseconds> interval;
   bool all = false;
   bool stats = false;
+  bool direct = false;
   bool sizes = false;
   bool dry_run = false;
   bool quantize = false;

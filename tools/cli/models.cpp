@@ -18,7 +18,7 @@ namespace mstore::cli {
 namespace {
 
 CommitOptions commit_options(const Arguments& arguments) {
-  return {arguments.tags, expectation(arguments, arguments.store())};
+  return {arguments.tags, expectation(arguments, arguments.store()), arguments.direct};
 }
 
 std::pair<std::string, std::string> split_assignment(const std::string& text, const std::string& form) {

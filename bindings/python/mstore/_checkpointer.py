@@ -132,6 +132,9 @@ class Checkpointer:
     `keep` prunes the store to that many versions and the tagged ones. `remote` gets every version, with its tags,
     before that can be pruned, and is never pruned itself. An outage gives a warning, and only delays the push.
 
+    `direct` keeps checkpoints out of the page cache, as for `Store.save`, and takes less CPU time. But what has not
+    changed, such as a frozen base, is then read from the disk at every save, and so is what a push sends.
+
     The name is this job's alone. A save fails with `ConflictError` while another process's checkpointer is saving
     under it, or if it has gained a version since the constructor or `latest`. A push does if the remote's newest
     version is one that this job neither has nor got past by `latest`. Any thread may use it, but no forked child.
@@ -145,10 +148,11 @@ class Checkpointer:
         keep: int | None = None,
         remote: "Remote | PathLike | None" = None,
         patience: Duration = 30.0,
+        direct: bool = False,
     ) -> None:
         self._store, self._name = require_store(store), name
         target = None if remote is None else as_remote(remote)._handle
-        options = {"keep": keep, "patience": seconds(patience, "patience")}
+        options = {"keep": keep, "patience": seconds(patience, "patience"), "direct": bool(direct)}
         self._saves = _Saves(native.CheckpointerHandle(store._handle, name, target, options), store.path)
         _at_worker_exit(weakref.finalize(self, self._saves.close_unattended), priority=0)
 

@@ -19,8 +19,8 @@ from mstore._version import Home, Ref, Version, ref_text, ref_texts, version_fro
 from mstore._watch import OnPull, Watch, watch_from
 
 
-def _commit_options(tags: Strings, expect: Expect) -> dict[str, Any]:
-    return {"tags": listed(tags)} | expecting(expect)
+def _commit_options(tags: Strings, expect: Expect, direct: bool) -> dict[str, Any]:
+    return {"tags": listed(tags), "direct": bool(direct)} | expecting(expect)
 
 
 def _pull_options(all: bool, name: str | None, verify: bool) -> dict[str, Any]:
@@ -28,9 +28,9 @@ def _pull_options(all: bool, name: str | None, verify: bool) -> dict[str, Any]:
 
 
 def _save_options(
-    files: Mapping[str, bytes] | None, graph: Graph | None, tags: Strings, expect: Expect
+    files: Mapping[str, bytes] | None, graph: Graph | None, tags: Strings, expect: Expect, direct: bool
 ) -> dict[str, Any]:
-    return {"files": attached(files), "graph": packed(graph)} | _commit_options(tags, expect)
+    return {"files": attached(files), "graph": packed(graph)} | _commit_options(tags, expect, direct)
 
 
 class Writer:
@@ -127,12 +127,16 @@ class Store(History, Local):
         graph: Graph | None = None,
         tags: Strings = (),
         expect: Expect = None,
+        direct: bool = False,
     ) -> Version:
         """Commits a tree, durably, writing only the chunks that the store lacks.
 
         `metadata` is a tree of plain values, with string keys at the top. `files` maps relative names to bytes, which
         are shared as tensors are. `expect` is the version that must still be the newest, or False if the name must not
         exist. Do not write to a tensor until the call returns.
+
+        `direct` keeps the chunks out of the page cache, so that they push no other data out of memory. Their first
+        load is then cold, and so is the comparison when they are saved again.
 
         A leaf is a NumPy, torch or JAX tensor, a `Composite`, None, a bool, an int of any size, a float, a str, bytes,
         a NumPy scalar, a dtype, or an object that can be a `Record`. Dicts keep their order. These do not load as they
@@ -147,7 +151,7 @@ class Store(History, Local):
         A masked array, an array with a unit or other attributes, a meta tensor, a tensor subclass, a module, a function
         or any other object raises `UnsupportedError`, which names its path.
         """
-        return self._kept(self._handle.save(name, tree, metadata, _save_options(files, graph, tags, expect)))
+        return self._kept(self._handle.save(name, tree, metadata, _save_options(files, graph, tags, expect, direct)))
 
     def writer(
         self,
@@ -158,10 +162,11 @@ class Store(History, Local):
         graph: Graph | None = None,
         tags: Strings = (),
         expect: Expect = None,
+        direct: bool = False,
     ) -> Writer:
         """As `save`, one tensor at a time."""
         writer = Writer.__new__(Writer)
-        writer._handle = self._handle.writer(name, metadata, _save_options(files, graph, tags, expect))
+        writer._handle = self._handle.writer(name, metadata, _save_options(files, graph, tags, expect, direct))
         writer._store = self._path
         return writer
 
@@ -177,6 +182,7 @@ class Store(History, Local):
         graph: Graph | None = None,
         tags: Strings = (),
         expect: Expect = None,
+        direct: bool = False,
     ) -> Version:
         """Commits `base` with some flat names replaced, added or deleted, leaving the rest unread.
 
@@ -187,7 +193,7 @@ class Store(History, Local):
         new flat name joins the deepest dict on its path. Replacing or deleting one tensor of a compacted group reads
         the rest of that group, since the old bytes must not stay in it.
         """
-        options = _save_options(files, graph, tags, expect) | {"name": name, "delete": listed(delete)}
+        options = _save_options(files, graph, tags, expect, direct) | {"name": name, "delete": listed(delete)}
         if isinstance(tensors, Model):
             tensors._handle.will_read_all()
             tensors = dict(tensors)
@@ -204,14 +210,16 @@ class Store(History, Local):
         exclude: Strings | None = None,
         subtree: str | None = None,
         metadata: Mapping[str, Any] | None = None,
+        direct: bool = False,
     ) -> Version:
         """Commits a file, a shard index, a folder or hf://ORG/MODEL[@REVISION].
 
         `select` picks their files, and `exclude` leaves files or subfolders out. `subtree` takes only that part, as for
         `load`; a subfolder's keeps that folder's files. `metadata` is set on top of the source's own.
+        `direct` is as for `save`; the source is read through the page cache all the same.
         """
         taking = {"select": listed(select), "exclude": listed(exclude), "subtree": subtree, "metadata": metadata}
-        options = _commit_options(tags, expect) | taking
+        options = _commit_options(tags, expect, direct) | taking
         return self._kept(self._handle.import_model(source, name, options))
 
     def gc(self, *, dry_run: bool = False, wait: Duration = 30.0, repack: bool = True) -> GcReport:

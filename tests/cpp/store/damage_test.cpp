@@ -101,7 +101,8 @@ TEST_F(Damaged, AGoodCopyAndGcHealOlderVersionsWhateverBecameOfTheSegment) {
       [](const fs::path& segment) { flip_byte(segment, 3); },
       [](const fs::path& segment) { fs::resize_file(segment, 70); },
       [](const fs::path& segment) { fs::remove(segment); }};
-  for (const std::int64_t size : {std::int64_t{100}, 2 * chunk + 9}) {
+  for (const auto& [size, direct] :
+       {std::pair{std::int64_t{100}, false}, {100, true}, {2 * chunk + 9, false}, {2 * chunk + 9, true}}) {
     for (const auto& injure : injuries) {
       fs::remove_all(store.path());
       store.save("m", model_of({1}, size));
@@ -113,7 +114,7 @@ TEST_F(Damaged, AGoodCopyAndGcHealOlderVersionsWhateverBecameOfTheSegment) {
       EXPECT_EQ(report.damaged[0].versions, (Names{"m:v1", "m:v2"}));
       EXPECT_EQ(store.gc().healed_chunks, 0);
 
-      EXPECT_GT(store.save("good", model_of({3, 1}, size)).bytes_added, size);
+      EXPECT_GT(store.save("good", model_of({3, 1}, size), {}, {.direct = direct}).bytes_added, size);
       const std::uint64_t estimate = store.gc({.dry_run = true}).healed_chunks;
       EXPECT_GT(estimate, 0);
       EXPECT_EQ(store.gc().healed_chunks, estimate);

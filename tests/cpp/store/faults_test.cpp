@@ -1,9 +1,12 @@
 // Fails every call of every change in turn, and cuts the power after each.
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <set>
+#include <thread>
 
+#include "os/mapping.hpp"
 #include "support/simulated_disk.hpp"
 
 namespace mstore::test {
@@ -196,6 +199,26 @@ Step saving(Plan plan = nullptr) {
           std::move(plan)};
 }
 
+TensorView on_pages(const TensorView& tensor) {
+  const std::shared_ptr<os::Mapping> pages = os::Mapping::anonymous(tensor.nbytes(), false);
+  tensor.read(0, {pages->data(), tensor.nbytes()});
+  return TensorView::borrow(pages->data(), tensor.dtype(), tensor.shape(), tensor.strides(), pages);
+}
+
+/// One block and a part of another, of which some is lent from whole pages and some is copied.
+Step saving_directly(Plan plan = nullptr) {
+  const Action save = [](const Store& store) {
+    Dict tree = model_of({1, 51});
+    tree.set("50", on_pages(noise(50, chunk + 100'000)));
+    store.save("m", tree, {}, {.direct = true});
+  };
+  return {save, "m", std::move(plan)};
+}
+
+int refusing_direct(const Call& call) {
+  return call.kind == "open_direct" ? does_nothing : proceeds;
+}
+
 Step saving_a_good_copy(Plan plan) {
   return {[](const Store& store) { store.save("good", model_of({rotten})); }, "good", std::move(plan)};
 }
@@ -250,6 +273,9 @@ std::vector<Scenario> scenarios() {
   const Action tag = [](const Store& store) { store.tag("m:v2", "best"); };
   const Action save_blocks = [](const Store& store) { store.save("m", model_of({50}, chunk + 100'000)); };
   const Action save_three = [](const Store& store) { store.save("m", model_of({1, 50, 51, 52})); };
+  const Action save_three_directly = [](const Store& store) {
+    store.save("m", model_of({1, 50, 51, 52}), {}, {.direct = true});
+  };
   const Action copy_three = [](const Store& store) { copy_source(store).copy({"three"}, store); };
   const Action one_of_three = [](const Store& store) { store.save("three", model_of({1})); };
   const Action copy_older = [](const Store& store) { copy_source(store).copy({"m:v1"}, store); };
@@ -262,6 +288,9 @@ std::vector<Scenario> scenarios() {
       {"FirstSave", nothing, {}, saving()},
       {"Save", two_versions, {}, saving()},
       {"SaveOnTwoThreads", two_versions, {}, {save_blocks, "m"}},
+      {"DirectSave", two_versions, {}, saving_directly()},
+      {"DirectSaveRefused", two_versions, {}, saving_directly(refusing_direct)},
+      {"DirectSaveAcrossSegments", two_versions, {}, {save_three_directly, "m"}, 0, 1000},
       {"Derive", two_versions, {}, {derive, "m"}},
       {"Tag", two_versions, {}, {tag, "m"}},
       {"Prune", prunable_names, {}, pruning("m")},
@@ -418,8 +447,13 @@ using KillThenPowerCut = FaultFixture;
 
 TEST_F(KillThenPowerCut, TheNextChangeIsDurableWhereverTheLastOneDied) {
   const bool at_every_call = effort(0, 1) == 1;
-  const std::vector<std::pair<Action, Step>> victims = {
-      {two_versions, saving()}, {prunable_names, pruning("m")}, {garbage, collecting()}};
+  const Action save_directly = [](const Store& target) {
+    target.save("m", model_of({1, 50}), {}, {.direct = true});
+  };
+  const std::vector<std::pair<Action, Step>> victims = {{two_versions, saving()},
+                                                        {two_versions, {save_directly, "m"}},
+                                                        {prunable_names, pruning("m")},
+                                                        {garbage, collecting()}};
   std::size_t images = 0;
   for (auto [prepare, victim] : victims) {
     const Image start = image_after(prepare);
@@ -447,6 +481,24 @@ TEST_F(KillThenPowerCut, ACopyThatFindsItsWorkDoneMakesItDurable) {
   ASSERT_EQ(trial.store().log("m").size(), 2);
   ASSERT_TRUE(trial.run({copy_two_versions, "m"}, true));
   EXPECT_NO_THROW(trial.require_every_cut_recovers());
+}
+
+using EarlySync = Scratch;
+
+TEST_F(EarlySync, ItsFailureFailsTheSaveThoughTheLastSyncWouldSucceed) {
+  struct FailingOnce final : QuickDisk {
+    void sync(const os::File& file) override {
+      if (std::this_thread::get_id() != caller && !failed.exchange(true))
+        throw SystemError(EIO, "sync", file.path());
+    }
+    const std::thread::id caller = std::this_thread::get_id();
+    std::atomic<bool> failed = false;
+  };
+  const Dict tree = model_of({1}, 20 * chunk);
+  FailingOnce disk;
+  EXPECT_THROW(store.save("m", tree), SystemError);
+  EXPECT_EQ(store.names(), Names());
+  EXPECT_TRUE(same(store.load(store.save("m", tree)), tree));
 }
 
 class FileFaults : public Scratch {

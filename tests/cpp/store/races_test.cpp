@@ -46,7 +46,8 @@ class Crowd : public Scratch {
     // Neighbouring checkpoints share chunks, so pruning leaves segments half dead for gc to repack.
     Dict checkpoint = model_of({1, ticket * 3, ticket * 3 + 1, ticket / 4 * 3 + 2});
     if (ticket % 32 == 0) checkpoint.set("2", noise(2, chunk + 5000));
-    store.save("train", checkpoint, {}, {ticket % 5 == 0 ? Names{"serving"} : Names{}});
+    store.save("train", checkpoint, {},
+               {.tags = ticket % 5 == 0 ? Names{"serving"} : Names{}, .direct = ticket % 7 < 3});
     if (ticket % 3 == 0) store.derive("train:serving", "tuned", {model_of({ticket * 3})});
     if (ticket % 4 == 0)
       ledger.acknowledged.at(store.save("log", model_of({ticket * 3})).number) = ticket * 3;

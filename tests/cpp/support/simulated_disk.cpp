@@ -124,6 +124,11 @@ os::File SimulatedDisk::create(const std::string& path) {
   return file;
 }
 
+std::optional<os::File> SimulatedDisk::open_direct(const os::File& file) {
+  if (begin("open_direct", file.path()) == does_nothing) return {};
+  return FileSystem::open_direct(file);
+}
+
 std::size_t SimulatedDisk::write(const os::File& file, std::uint64_t offset, std::span<const iovec> pieces) {
   if (begin("write", file.path()) != writes_half) return FileSystem::write(file, offset, pieces);
   const iovec half{pieces[0].iov_base, (pieces[0].iov_len + 1) / 2};

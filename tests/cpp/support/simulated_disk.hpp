@@ -9,7 +9,8 @@
 namespace mstore::test {
 
 struct Call {
-  /// "create", "write", "truncate", "sync", "sync_directory", "rename", "remove" or "make_directory".
+  /// "create", "open_direct", "write", "truncate", "sync", "sync_directory", "rename", "remove" or
+  /// "make_directory".
   std::string kind;
   /// Relative to the disk's root; for a rename, the new name.
   std::string path;
@@ -47,6 +48,7 @@ class SimulatedDisk final : public QuickDisk {
   std::vector<Image> after_power_cut() const;
 
   os::File create(const std::string& path) override;
+  std::optional<os::File> open_direct(const os::File& file) override;
   std::size_t write(const os::File& file, std::uint64_t offset, std::span<const iovec> pieces) override;
   void truncate(const os::File& file, std::uint64_t size) override;
   void sync(const os::File& file) override;

@@ -2,17 +2,21 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <sched.h>
+#include <stdarg.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 atomic_int threads_started;
 atomic_int discards;
+atomic_int refusals;
 atomic_int shared_mappings;
 
 static int host_is(const char* name) {
@@ -41,6 +45,29 @@ void* mmap64(void* address, size_t length, int protection, int flags, int descri
     if ((flags & MAP_FIXED) != 0) ++shared_mappings;
   }
   return (void*)syscall(SYS_mmap, address, length, protection, flags, descriptor, offset);
+}
+
+int open64(const char* path, int flags, ...) {
+  va_list more;
+  va_start(more, flags);
+  const int creating = (flags & O_CREAT) != 0 || (flags & O_TMPFILE) == O_TMPFILE;
+  const int mode = creating ? va_arg(more, int) : 0;
+  va_end(more);
+  if ((flags & O_DIRECT) != 0 && host_is("no-direct")) {
+    ++refusals;
+    errno = EINVAL;
+    return -1;
+  }
+  return (int)syscall(SYS_openat, AT_FDCWD, path, flags, mode);
+}
+
+ssize_t pwritev64(int descriptor, const struct iovec* pieces, int count, off64_t offset) {
+  if (host_is("huge-sectors") && (fcntl(descriptor, F_GETFL) & O_DIRECT) != 0) {
+    ++refusals;
+    errno = EINVAL;
+    return -1;
+  }
+  return syscall(SYS_pwritev, descriptor, pieces, count, offset, 0);
 }
 
 int sched_getaffinity(pid_t process, size_t size, cpu_set_t* set) {

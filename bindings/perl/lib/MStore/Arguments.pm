@@ -14,7 +14,8 @@ use MStore::Values ();
 
 our @EXPORT_OK = qw(attachments is_a is_ndarray name_text name_texts opening options packed_graph path_text refuse);
 
-my %FLAG   = map { $_ => 1 } qw(all compress deduplicate dry_run durable offline remove_amp_cast repack sizes verify);
+my %FLAG
+    = map { $_ => 1 } qw(all compress deduplicate direct dry_run durable offline remove_amp_cast repack sizes verify);
 my %NUMBER = map { $_ => 1 } qw(epoch grace interval keep max_bytes older_than patience wait);
 
 sub unimport ($) {

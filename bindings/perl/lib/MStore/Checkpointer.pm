@@ -14,7 +14,7 @@ my $failed_process = 0;
 
 sub new ( $class, $store, $name, @pairs ) {
     refuse('a checkpointer needs an MStore::Store') if !is_a( $store, 'MStore::Store' );
-    my $given    = options( \@pairs, qw(keep remote patience) );
+    my $given    = options( \@pairs, qw(keep remote patience direct) );
     my $location = delete $given->{remote};
     my $remote   = defined $location ? MStore::Remote->_from($location) : undef;
     my $handle = MStore::Native::CheckpointerHandle->new( $store->_handle, $name, $remote && $remote->_handle, $given );
@@ -98,7 +98,8 @@ The name is this job's alone: a second job gets an C<MStore::ConflictError>. A f
 =head2 new
 
 C<keep> prunes the store to that many versions and the tagged ones. C<remote> gets every version before that can be
-pruned, and is never pruned itself. An outage gives a warning, and only delays the push.
+pruned, and is never pruned itself. An outage gives a warning, and only delays the push. C<direct> is as for
+L<MStore::Store/save>.
 
 =head2 save
 

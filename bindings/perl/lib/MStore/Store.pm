@@ -10,7 +10,7 @@ use MStore::Remote    ();
 use MStore::Watch     ();
 use MStore::Writer    ();
 
-my @COMMITTING = qw(metadata files graph tags expect);
+my @COMMITTING = qw(metadata files graph tags expect direct);
 my @PULLING    = qw(all name verify);
 
 sub new ( $class, $path = undef ) {
@@ -44,7 +44,7 @@ sub derive ( $self, $base, @pairs ) {
 }
 
 sub import_model ( $self, $source, $name, @pairs ) {
-    my $given = options( \@pairs, qw(select exclude subtree metadata tags expect) );
+    my $given = options( \@pairs, qw(select exclude subtree metadata tags expect direct) );
     return $self->_version( $self->_handle->import_model( path_text($source), $name, $given ) )->_kept;
 }
 
@@ -129,6 +129,7 @@ The store's absolute path.
 
 Commits a tree, writing only the chunks that the store lacks. C<expect> is the version that must still be the
 newest, or 0 if the name must not exist. The option C<graph> takes an L<MStore::Graph>.
+C<direct> keeps the chunks out of the page cache, so their first load is cold.
 
 =head2 writer
 
@@ -162,7 +163,7 @@ An L<MStore::Model>.
 
 Commits a file, a shard index, a folder or C<hf://ORG/MODEL[@REVISION]>. C<select> picks files of the last two,
 and C<exclude> leaves files or subfolders out. C<subtree> takes only that part, as for L<MStore/load_file>; a subfolder's
-keeps that folder's files. C<metadata> is set on top of the source's own.
+keeps that folder's files. C<metadata> is set on top of the source's own. C<direct> is as for L</save>.
 
 =head2 export_model
 
