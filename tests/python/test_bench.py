@@ -12,7 +12,10 @@ import pytest
 import servers
 
 RUN = Path(__file__).resolve().parents[2] / "tools/benchmarks/run.py"
-SLOW = [pytest.param(suite, marks=pytest.mark.long) for suite in ("weights", "spark", "remote", "serving", "training")]
+SLOW = [
+    pytest.param(suite, marks=pytest.mark.long)
+    for suite in ("weights", "saves", "spark", "remote", "serving", "training")
+]
 
 
 @pytest.mark.parametrize("suite", ["upkeep", "scale", "quantize", *SLOW])

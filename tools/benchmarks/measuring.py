@@ -1,9 +1,11 @@
 """What the suites share: timing, the page cache, workloads and rows."""
 
 import gc
+import math
 import mmap
 import os
 import shutil
+import subprocess
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -81,6 +83,13 @@ def fsync(path: Path) -> None:
         os.fsync(opened.fileno())
 
 
+def run_bare(scratch: Path, *arguments: Any) -> list[float]:
+    program, source = scratch / "bare", Path(__file__).with_name("bare.cpp")
+    if not program.exists():
+        subprocess.run(["c++", "-std=c++20", "-O3", "-march=native", "-o", program, source], check=True)
+    return [float(time) for time in subprocess.check_output([program, *arguments]).split()]
+
+
 def touch(arrays: Iterable[Any]) -> int:
     """Reads one byte of every page, and returns their sum."""
     return sum(int(np.asarray(array).reshape(-1).view(np.uint8)[::4096].sum()) for array in arrays)
@@ -106,6 +115,24 @@ def large(times: float = 1) -> dict[str, Any]:
 def small(times: float = 1) -> dict[str, Any]:
     """Workload S: 50,000 tensors of 4 KiB."""
     return random_arrays(int(50_000 * times * SCALE), 4096)
+
+
+def mixed() -> dict[str, Any]:
+    """Workload M: 1 GiB of matrices of 2 to 10 MiB, no multiple of a chunk, with norms of 2 to 8 KiB between."""
+    sizes, random, arrays = Random(0), np.random.default_rng(1), {}
+    left = int(GIB * SCALE)
+    while left > 0:
+        layer = f"model.layers.{len(arrays) // 2}"
+        for name, shape in (("weight", (sizes.randint(1050, 5200), 1000)), ("norm", (4 * sizes.randint(256, 1024),))):
+            bits = random.bit_generator.random_raw(math.prod(shape) // 4) & 0xBBFF_BBFF_BBFF_BBFF
+            arrays[f"{layer}.{name}"] = bits.view(np.float16).reshape(shape)
+            left -= bits.nbytes
+    return arrays
+
+
+def tiny_tensors() -> dict[str, Any]:
+    """Workload T: 50,000 tensors of 3 KiB."""
+    return {name: array.reshape(-1)[:1536].reshape(2, 768).copy() for name, array in small().items()}
 
 
 def row(

@@ -16,7 +16,7 @@ from statistics import median, quantiles
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
-SUITES = ["weights", "upkeep", "scale", "quantize", "coding", "spark", "remote", "serving", "training"]
+SUITES = ["weights", "saves", "upkeep", "scale", "quantize", "coding", "spark", "remote", "serving", "training"]
 #: Run only by name.
 NEED_HARDWARE = ["gpu"]
 #: How often each build runs a suite in a comparison, at most.
@@ -119,7 +119,7 @@ def main() -> None:
     parser.add_argument("--against", metavar="COMMIT", help="compare with that commit, and not with the peers")
     parser.add_argument("--runs", type=int, default=5, help="samples for each figure")
     parser.add_argument("--scale", type=float, help="the workloads' size, as a part of the usual; goals are for 1")
-    parser.add_argument("--rows", metavar="GROUPS", help="only these of the remote or gpu suite, with commas between")
+    parser.add_argument("--rows", metavar="GROUPS", help="these of the remote, saves or gpu suite, with commas between")
     parser.add_argument("--json", metavar="FILE", help="write every sample here")
     parser.add_argument("--chart", metavar="FILE", help="draw the weights suite, as SVG or PNG")
     parser.add_argument("--scratch", type=Path, default=HERE.parents[1] / "build", help="a folder on the disk to test")
@@ -132,8 +132,8 @@ def main() -> None:
         parser.error("--chart shows the peers, so leave out --against")
     if arguments.against and "coding" in arguments.suites:
         parser.error("the coding suite builds this checkout's sources itself, so leave out --against")
-    if arguments.rows and not {"remote", "gpu"} & set(arguments.suites):
-        parser.error("--rows needs the remote or the gpu suite")
+    if arguments.rows and not {"remote", "saves", "gpu"} & set(arguments.suites):
+        parser.error("--rows needs the remote, saves or gpu suite")
     for name, value in (("MSTORE_BENCH_SCALE", arguments.scale), ("MSTORE_BENCH_ROWS", arguments.rows)):
         if value is not None:
             os.environ[name] = str(value)

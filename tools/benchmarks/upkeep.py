@@ -3,7 +3,6 @@
 import json
 import random
 import shutil
-import subprocess
 import sys
 from collections.abc import Iterator
 from itertools import count
@@ -24,6 +23,7 @@ from measuring import (
     prepare_to_write,
     prime,
     row,
+    run_bare,
     timed,
     touch,
 )
@@ -49,13 +49,6 @@ def history(scratch: Path) -> Rows:
     ):
         times = interleave({s.path: lambda s=s, work=work: timed(lambda: work(s))[0] for s in (short, long)}, 10 * RUNS)
         yield row(f"{label} with 10,000 versions", times[long.path], "with 10", times[short.path], 0.5)
-
-
-def run_bare(scratch: Path, *arguments: Any) -> list[float]:
-    program, source = scratch / "bare", Path(__file__).with_name("bare.cpp")
-    if not program.exists():
-        subprocess.run(["c++", "-std=c++20", "-O3", "-march=native", "-o", program, source], check=True)
-    return [float(time) for time in subprocess.check_output([program, *arguments]).split()]
 
 
 def against_bare_write(scratch: Path, segment: Path, tensors: dict[str, Any]) -> Rows:

@@ -28,7 +28,7 @@ DURABLE, PLAIN, AGAIN = "durable save", "save with no sync", "saved again unchan
 SIZE = "size on disk"
 GOALS = {
     "L": {TORCH: 4, WARM: 2.5, COLD: 1.3, NUMPY: 200, DURABLE: 1.4, PLAIN: 1.0, AGAIN: 4},
-    "S": {TORCH: 6, ONE: 40, DURABLE: 5},
+    "S": {TORCH: 6, ONE: 40, DURABLE: 8},
 }
 Samples = dict[str, dict[str, list[float]]]
 
