@@ -6,7 +6,7 @@ import sys
 import pytest
 
 SCRIPT = """
-import os, sys, threading, time
+import os, sys, threading, time, types
 import numpy as np
 import mstore
 from mstore import _leaves
@@ -20,11 +20,20 @@ def stay(*_):
         time.sleep(0.001)
 
 def stay_on(helper):
-    # A tensor that is read through Python, as one on a GPU is, and large enough for helper threads.
-    def read(offset, length):
-        time.sleep(0.002)
-        return stay() if (threading.current_thread() is not daemon) == helper else bytes(length)
-    _leaves.lower = lambda _: ("deferred", _leaves.dtype_code(np.dtype("u1")), (32 << 20,), read, "", False, False)
+    # A tensor on a device, whose copies are made through Python, and large enough for helper threads.
+    class Bus:
+        ring = None
+        def place(self, *_):
+            return self, None, (0, 32 << 20)
+        def buffers(self, count, size):
+            self.memory = [np.zeros(size, "u1") for _ in range(count)]
+            return tuple(each.ctypes.data for each in self.memory)
+        def exchange(self, *_):
+            time.sleep(0.002)
+            if (threading.current_thread() is not daemon) == helper:
+                stay()
+    sys.modules["mstore._torch.download"] = types.SimpleNamespace(Buses=Bus)
+    _leaves.lower = lambda _: ("device", _leaves.dtype_code(np.dtype("u1")), (32 << 20,), 0, 0, False, False)
     store.save("m", [...])
     stay()
 

@@ -23,6 +23,10 @@ def cache(file, out):
     return native.CacheHandle(beside(file), out, {})
 
 
+def checkpointer(store, options):
+    return native.CheckpointerHandle(store, "run", None, options)
+
+
 #: Each takes a store's handle, a file, a path that is free, and options.
 CALLS = {
     "StoreHandle.save": lambda store, file, out, options: store.save("new", TREE, None, options),
@@ -44,11 +48,16 @@ CALLS = {
     "HistoryHandle.prune": lambda store, file, out, options: store.prune("m", {"keep": 1} | options),
     "RemoteHandle.gc": lambda store, file, out, options: beside(file).gc(options),
     "CacheHandle": lambda store, file, out, options: native.CacheHandle(beside(file), out, options),
+    "CheckpointerHandle": lambda store, file, out, options: checkpointer(store, options),
+    "Checkpointer.begin_save": lambda store, file, out, options: checkpointer(store, {}).begin_save(
+        TREE, None, options
+    ),
     "GraphHandle.to_json": lambda store, file, out, options: GRAPH._handle.to_json(options),
     "GraphHandle.save": lambda store, file, out, options: GRAPH._handle.save(out, options),
     "save_file": lambda store, file, out, options: native.save_file(TREE, out, None, options),
     "open_file": lambda store, file, out, options: native.open_file(file, options),
     "load_file": lambda store, file, out, options: native.load_file(file, options),
+    "load_file_unread": lambda store, file, out, options: native.load_file_unread(file, options),
     "convert": lambda store, file, out, options: native.convert(file, out, options),
     "convert_quantized": lambda store, file, out, options: native.convert_quantized(file, out, options),
     "mxnet_export": lambda store, file, out, options: native.mxnet_export(store.open("m", {}), out, options),
