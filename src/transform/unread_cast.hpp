@@ -4,7 +4,7 @@
 
 namespace mstore {
 
-/// As `cast`, to a dtype that it accepts, but the new tensors are deferred: they convert what is read of them.
+/// As `cast`, to a dtype that it accepts, but each new tensor converts only what is read of it.
 Value cast_when_read(Value tree, DType dtype);
 
 }  // namespace mstore

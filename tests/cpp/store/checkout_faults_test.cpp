@@ -48,7 +48,8 @@ class CheckoutFaults : public Scratch {
           SimulatedDisk disk(directory);
           disk.decide = [&](const Call& call) -> int {
             if (call.path.find("checkouts") == std::string::npos) return proceeds;
-            return count++ == victim || (killed && count > victim) ? EIO : 0;
+            const auto number = count++;
+            return number == victim || (killed && number > victim) ? EIO : 0;
           };
           const std::string message = message_of<SystemError>(work);
           EXPECT_EQ(message == "nothing was thrown", count <= victim) << message;
