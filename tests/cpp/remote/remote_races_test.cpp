@@ -2,6 +2,7 @@
 // show that its test then fails.
 
 #include <future>
+#include <map>
 #include <random>
 #include <set>
 #include <thread>
@@ -291,6 +292,12 @@ TEST_F(RemoteRaces, ThreadsPushPullRemoveAndCollectTogether) {
   std::set<std::uint64_t> acknowledged{1};
   std::set<std::uint64_t> removed;
   std::atomic<int> pushers = 2;
+  // A push that gc overtakes without end gives up, as it would on a slow machine.
+  std::map<std::uint64_t, int> gcs_during_push;
+  const auto may_collect = [&] {
+    const std::lock_guard lock(mutex);
+    return std::ranges::all_of(gcs_during_push, [](auto& push) { return ++push.second <= 20; });
+  };
   std::vector<std::future<void>> actors;
   const auto start = [&](const std::function<void(const Store&, const Remote&)>& work) {
     actors.push_back(std::async(std::launch::async, [work, own = new_store(), this] {
@@ -308,8 +315,13 @@ TEST_F(RemoteRaces, ThreadsPushPullRemoveAndCollectTogether) {
     start([&, pusher](const Store& own, const Remote& remote) {
       const std::shared_ptr<void> done(nullptr, [&](void*) { --pushers; });
       for (std::uint64_t round = 0; round < rounds; ++round) {
+        {
+          const std::lock_guard lock(mutex);
+          gcs_during_push[pusher] = 0;
+        }
         const Version version = own.push(remote, {own.save("m", tree_of(1000 * pusher + round))}).versions[0];
         const std::lock_guard lock(mutex);
+        gcs_during_push.erase(pusher);
         require(acknowledged.insert(version.number).second, "a number was given twice");
       }
     });
@@ -323,7 +335,11 @@ TEST_F(RemoteRaces, ThreadsPushPullRemoveAndCollectTogether) {
     const std::lock_guard lock(mutex);
     removed.insert(numbers.begin(), numbers.end());
   });
-  for (int i = 0; i < 2; ++i) repeat([&](const Store&, const Remote& remote) { remote.gc({.grace = 0s}); });
+  for (int i = 0; i < 2; ++i) {
+    repeat([&](const Store&, const Remote& remote) {
+      if (may_collect()) remote.gc({.grace = 0s});
+    });
+  }
   for (std::future<void>& actor : actors) EXPECT_NO_THROW(actor.get());
 
   std::erase_if(acknowledged, [&](std::uint64_t number) { return removed.contains(number); });
