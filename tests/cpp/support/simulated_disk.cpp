@@ -86,11 +86,16 @@ void SimulatedDisk::carry_contents(const std::string& from, const std::string& t
   }
 }
 
-void SimulatedDisk::changed() const {
+void SimulatedDisk::record(const std::function<void()>& edit) {
+  {
+    const std::lock_guard lock(entries_mutex_);
+    edit();
+  }
   if (on_change) on_change();
 }
 
 std::vector<Image> SimulatedDisk::after_power_cut() const {
+  const std::lock_guard lock(entries_mutex_);
   Entries base = durable_;
   std::vector<Change> uncertain;
   for (const Change& change : unsynced_) {
@@ -119,8 +124,7 @@ std::vector<Image> SimulatedDisk::after_power_cut() const {
 os::File SimulatedDisk::create(const std::string& path) {
   begin("create", path);
   os::File file = FileSystem::create(path);
-  change(path, std::make_shared<Image::mapped_type>(std::make_shared<const std::string>()));
-  changed();
+  record([&] { change(path, std::make_shared<Image::mapped_type>(std::make_shared<const std::string>())); });
   return file;
 }
 
@@ -142,8 +146,8 @@ void SimulatedDisk::truncate(const os::File& file, std::uint64_t size) {
 
 void SimulatedDisk::sync(const os::File& file) {
   if (begin("sync", file.path()) == does_nothing) return;
-  *current_.at(relative(file.path())) = std::make_shared<const std::string>(read_file(file.path()));
-  changed();
+  const auto bytes = std::make_shared<const std::string>(read_file(file.path()));
+  record([&] { *current_.at(relative(file.path())) = bytes; });
 }
 
 void SimulatedDisk::sync_directory(const std::string& path) {
@@ -151,35 +155,35 @@ void SimulatedDisk::sync_directory(const std::string& path) {
   const auto inside = [folder = relative(path)](const Change& change) {
     return folder_of(change.path) == folder;
   };
-  for (const Change& change : unsynced_) {
-    if (inside(change)) apply(change, durable_);
-  }
-  std::erase_if(unsynced_, inside);
-  changed();
+  record([&] {
+    for (const Change& change : unsynced_) {
+      if (inside(change)) apply(change, durable_);
+    }
+    std::erase_if(unsynced_, inside);
+  });
 }
 
 void SimulatedDisk::rename(const std::string& from, const std::string& to) {
   begin("rename", to);
   FileSystem::rename(from, to);
-  carry_contents(relative(from) + "/", relative(to) + "/");
-  change(to, current_.at(relative(from)));
-  change(from, nullptr);
-  changed();
+  record([&] {
+    carry_contents(relative(from) + "/", relative(to) + "/");
+    change(to, current_.at(relative(from)));
+    change(from, nullptr);
+  });
 }
 
 void SimulatedDisk::remove(const std::string& path) {
   begin("remove", path);
   FileSystem::remove(path);
-  if (!current_.contains(relative(path))) return;
-  change(path, nullptr);
-  changed();
+  if (const std::lock_guard lock(entries_mutex_); !current_.contains(relative(path))) return;
+  record([&] { change(path, nullptr); });
 }
 
 bool SimulatedDisk::make_directory(const std::string& path) {
   begin("make_directory", path);
   if (!FileSystem::make_directory(path)) return false;
-  change(path, std::make_shared<Image::mapped_type>());
-  changed();
+  record([&] { change(path, std::make_shared<Image::mapped_type>()); });
   return true;
 }
 

@@ -70,13 +70,16 @@ class SimulatedDisk final : public QuickDisk {
   std::string relative(const std::string& path) const;
   int begin(const std::string& kind, const std::string& path);
   void change(const std::string& path, const Node& node);
+  /// Changes the entries, and then tells `on_change`.
+  void record(const std::function<void()>& edit);
   /// What a renamed directory holds is as durable under its new name as under the old.
   void carry_contents(const std::string& from, const std::string& to);
-  void changed() const;
   static void apply(const Change& change, Entries& entries);
 
   const fs::path root_;
   std::mutex mutex_;
+  /// Guards what follows, since a push writes on several threads.
+  mutable std::mutex entries_mutex_;
   Entries current_;
   Entries durable_;
   std::vector<Change> unsynced_;
