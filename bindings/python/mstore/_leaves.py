@@ -49,6 +49,11 @@ def _numpy_dtype(code: int, *, unpacked: bool = False) -> np.dtype[Any]:
     return np.dtype(getattr(ml_dtypes, name) if (unpacked or bits >= 8) and hasattr(ml_dtypes, name) else np.uint8)
 
 
+def is_packed(dtype: Any) -> bool:
+    """torch counts pairs of 4-bit floats."""
+    return str(dtype).endswith("_x2")
+
+
 def torch_dtype(code: int) -> Any:
     """None if torch has no such dtype."""
     import torch

@@ -21,11 +21,12 @@ from torch.distributed.checkpoint.planner import LoadItemType
 
 from mstore._cache import Cache
 from mstore._errors import ConflictError, UnsupportedError, warn_of_loss
-from mstore._leaves import dtype_from
+from mstore._leaves import dtype_from, is_packed
 from mstore._loader import Loader, Types
 from mstore._native import PathLike, native
 from mstore._remote import Remote
 from mstore._store import Store
+from mstore._torch.attach import some
 from mstore._torch.upload import copy_into
 from mstore._version import Ref, Version
 
@@ -69,22 +70,13 @@ class _Contents(dict[str, Any]):
         return BytesStorageMetadata()
 
 
-def _is_packed(dtype: Any) -> bool:
-    """torch counts pairs of 4-bit floats."""
-    return str(dtype).endswith("_x2")
-
-
 def _described(code: int | None, shape: list[int]) -> Any:
     if code is None or not isinstance(dtype := dtype_from(code, True), torch.dtype):
         return None
-    size = torch.Size([*shape[:-1], shape[-1] // 2] if _is_packed(dtype) else shape)
+    size = torch.Size([*shape[:-1], shape[-1] // 2] if is_packed(dtype) else shape)
     return TensorStorageMetadata(
         TensorProperties(dtype), size, [ChunkStorageMetadata(torch.Size([0] * len(size)), size)]
     )
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _in_slices(read: _Read) -> Iterator[_Read]:
@@ -186,7 +178,7 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
             and (item.is_value or math.prod(item.tensor.size) > 0)
             and not any(item.path[:end] in read for end in range(len(item.path), 0, -1))
         ]
-        return [dataclasses.replace(plan, storage_data=_some(unread)) for plan in plans]
+        return [dataclasses.replace(plan, storage_data=some(unread, 3)) for plan in plans]
 
     def read_data(self, plan: Any, planner: Any) -> Any:
         tensors, values = [], []
@@ -209,7 +201,7 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
                 f"{plan.storage_data} of {self._version.ref!r} were not loaded, since the state dict lacks them"
             )
         if rounded:
-            warn_of_loss(f"{_some(rounded)} of {self._version.ref!r} were rounded to the state dict's dtypes")
+            warn_of_loss(f"{some(rounded, 3)} of {self._version.ref!r} were rounded to the state dict's dtypes")
         done: Any = torch.futures.Future()
         done.set_result(None)
         return done
@@ -249,7 +241,7 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         blocks = {}
         for item, offsets, target in reads:
             start, lengths = list(offsets), list(target.shape)
-            if _is_packed(target.dtype):
+            if is_packed(target.dtype):
                 start[-1], lengths[-1] = 2 * start[-1], 2 * lengths[-1]
             if target.untyped_storage().nbytes() < target.nbytes:
                 raise UnsupportedError(f"cannot load {'.'.join(map(str, item.path))!r}: its storage has been freed")

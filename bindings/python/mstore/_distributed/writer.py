@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.planner import WriteItemType
 from mstore._distributed.link import Seat, assign_seats, connected, own_membership
 from mstore._errors import ArgumentError, Error, UnsupportedError
 from mstore._files import attached
+from mstore._leaves import is_packed
 from mstore._native import PathLike, Strings, listed, native
 from mstore._place import Expect, expecting
 from mstore._remote import Remote
@@ -64,7 +65,7 @@ def _holdings(own_items: list[Any], given_items: list[Any], planner: Any) -> tup
 
 def _in_elements(counts: Any, tensor: Any) -> list[int]:
     """torch counts pairs of 4-bit floats."""
-    return [*counts[:-1], counts[-1] * 2] if counts and str(tensor.dtype).endswith("_x2") else list(counts)
+    return [*counts[:-1], counts[-1] * 2] if counts and is_packed(tensor.dtype) else list(counts)
 
 
 class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]

@@ -8,6 +8,7 @@ import torch
 
 from mstore._composite import Composite
 from mstore._errors import FormatError
+from mstore._leaves import is_packed
 from mstore._torch.download import check_storage
 
 _SPARSE_PARTS = {
@@ -52,7 +53,7 @@ def lower(value: Any, dtype_code: Callable[[Any], int | None]) -> tuple[Any, ...
 def _lower_on_device(original: Any, tensor: Any, code: int) -> tuple[Any, ...]:
     check_storage(tensor)
     shape = tuple(tensor.shape)
-    if str(tensor.dtype).endswith("_x2"):
+    if is_packed(tensor.dtype):
         if not shape or not tensor.is_contiguous():
             raise TypeError("a packed tensor must be contiguous, with at least one dimension")
         shape = (*shape[:-1], shape[-1] * 2)

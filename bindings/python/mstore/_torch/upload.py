@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from mstore._errors import UnsupportedError
-from mstore._leaves import dtype_code, torch_dtype
+from mstore._leaves import dtype_code, is_packed, torch_dtype
 from mstore._loader import Loader
 from mstore._native import native
 from mstore._torch.bus import Bus, Piece, Start, bytes_of, has_storages
@@ -96,7 +96,7 @@ def _is_plain(tensor: Any) -> bool:
         and tensor.layout == torch.strided
         and not tensor.is_nested
         and dtype_code(tensor.dtype) is not None
-        and (not str(tensor.dtype).endswith("_x2") or (tensor.dim() > 0 and tensor.is_contiguous()))
+        and (not is_packed(tensor.dtype) or (tensor.dim() > 0 and tensor.is_contiguous()))
     )
 
 
