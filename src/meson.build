@@ -72,6 +72,8 @@ if not wheel
     link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map',
     link_depends: 'exports.map',
     version: meson.project_version(),
+    # Changes whenever a public struct grows, since a program holds those by value.
+    soversion: '0.2',
     install: true,
   )
   mstore_dep = declare_dependency(link_with: library, include_directories: public_includes)
