@@ -128,7 +128,15 @@ class Swap {
 
 }  // namespace
 
+void require_known_format(const Client& client, const Root& root) {
+  if (root.writer_version <= format_version) return;
+  throw UnsupportedError(cat(quote(client.location()), " has been written by a later mstore, in version ",
+                             root.writer_version, " of the remote format, and this one writes version ",
+                             format_version, "; it can still be read, but to change it, upgrade mstore"));
+}
+
 void require_conditional_writes(const Call& call, Client& client, const Root& root) {
+  require_known_format(client, root);
   if (is_probed(root, client.backend()) || client.is_probed()) return;
   remove_probes(call, client.backend(), probe_conditional_writes(call, client.backend(), root.floor));
   client.set_probed();
@@ -182,6 +190,7 @@ RootPtr commit(const Call& call, Client& client, RootPtr current, const Attempt&
   for (int attempts = 1; attempts <= most_commit_attempts; ++attempts) {
     const auto start = std::chrono::steady_clock::now();
     if (current->tag.empty()) current = client.require_root(call);
+    require_known_format(client, *current);
     std::optional<Root> next;
     try {
       next = attempt(*current);

@@ -8,8 +8,11 @@
 // Changing a remote: every change is one conditional write of its root.
 namespace mstore::remote {
 
+/// Throws `UnsupportedError` if the remote holds something of a later release's that this one would lose.
+void require_known_format(const Client& client, const Root& root);
+
 /// Makes sure that the server honours conditional writes, unless the root says that this endpoint does.
-/// Throws `UnsupportedError` if it does not.
+/// Throws `UnsupportedError` if it does not, or as `require_known_format` does.
 void require_conditional_writes(const Call& call, Client& client, const Root& root);
 
 /// As `Client::require_root`, but it tells a remote that has lost its root from one that never had any.

@@ -14,7 +14,6 @@ namespace mstore::remote {
 namespace {
 
 constexpr std::array<char, 8> object_magic{'M', 'S', 'R', 'E', 'M', 'O', 'T', 'E'};
-constexpr std::uint32_t format_version = 1;
 
 struct ObjectHeader {
   std::array<char, 8> magic = object_magic;
@@ -99,8 +98,8 @@ Object Object::check(Kind kind, Buffer bytes, std::string origin) {
   require_magic(bytes, origin);
   if (header.sum != sum_of(bytes)) throw_damaged_object(origin, "it fails its checksum");
   if (header.version != format_version) {
-    throw UnsupportedError(cat(quote(origin), " is in version ", header.version,
-                               " of the remote format, and this release reads version ", format_version,
+    throw UnsupportedError(cat(quote(origin), " is from a later mstore, in version ", header.version,
+                               " of the remote format, and this one reads version ", format_version,
                                "; upgrade mstore"));
   }
   if (header.kind != static_cast<std::uint32_t>(kind))

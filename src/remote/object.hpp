@@ -15,6 +15,9 @@
 // The names of a remote's objects, and the header of those that hold tables. See schema/remote.md.
 namespace mstore::remote {
 
+/// The latest version of the format that this release knows.
+inline constexpr std::uint32_t format_version = 1;
+
 enum class Kind : std::uint8_t { root, history, manifest, index, pack, probe };
 
 /// As "packs".

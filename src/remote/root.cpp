@@ -15,7 +15,8 @@ Root Root::decode(const Object& object) {
             .floor = table.floor(),
             .probed = copy_of<std::uint64_t>(table.probed(), object),
             .indexes = copy_of<Reference>(table.indexes(), object),
-            .retired = copy_of<Retired>(table.retired(), object)};
+            .retired = copy_of<Retired>(table.retired(), object),
+            .writer_version = table.writer_version()};
   // Strings may overlap in a FlatBuffer, and copies of them would not.
   std::uint64_t text = 0;
   for (flatbuffers::uoffset_t i = 0; table.names() != nullptr && i < table.names()->size(); ++i) {
@@ -45,7 +46,7 @@ Object Root::encode() const {
   const auto retired_vector = write_structs<fb::Retired>(out, retired);
   const fb::Digest id = to_schema(identity);
   out.Finish(fb::CreateRoot(out, &id, counter, token_vector, collections, floor, probed_vector, name_vector,
-                            index_vector, retired_vector));
+                            index_vector, retired_vector, writer_version));
   if (out.GetSize() >= most_bytes - 1024)
     throw UnsupportedError(cat("a remote's root holds at most ", most_bytes, " bytes; use another remote"));
   return Object::wrap(Kind::root, out);

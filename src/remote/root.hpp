@@ -39,6 +39,7 @@ struct Root {
   std::map<std::string, Name> names;
   std::vector<Reference> indexes;
   std::vector<Retired> retired;
+  std::uint32_t writer_version = 1;
 
   /// The back end's, for replacing it.
   std::string tag;

@@ -111,7 +111,10 @@ GcReport collect_garbage(const Call& call, Client& client, const RemoteGcOptions
   if (options.grace.count() < 0) throw ArgumentError("the grace of gc is negative; give 0 for none");
   client.backend().require_writable();
   call.begin("surveying");
-  return RemoteCollector(call, client, require_root_for_upkeep(call, client), options).run();
+  RootPtr root = require_root_for_upkeep(call, client);
+  // A dry run too, which would count what it does not know as garbage.
+  require_known_format(client, *root);
+  return RemoteCollector(call, client, std::move(root), options).run();
 }
 
 }  // namespace mstore::remote
