@@ -2,7 +2,6 @@
 
 #include <chrono>
 #include <cstddef>
-#include <functional>
 #include <future>
 #include <memory>
 #include <optional>
@@ -21,9 +20,6 @@ struct CheckpointerOptions {
   std::optional<Remote> remote;
   /// How long `close` goes on trying a remote that is out.
   std::chrono::milliseconds patience{30000};
-  /// Supplies the snapshots' buffer, such as pinned memory: this many bytes, aligned to 4 KiB. It is asked
-  /// again only for a larger one, after the last has been dropped. Both happen on a caller's thread.
-  std::function<std::shared_ptr<std::byte>(std::size_t size)> allocate;
   /// See `CommitOptions::direct`. It suits a job that changes all of its tensors, and has no remote.
   bool direct = false;
 };
@@ -43,7 +39,7 @@ struct CheckpointerOptions {
 class MSTORE_API Checkpointer {
  public:
   /// Writes nothing, and does not ask the remote.
-  Checkpointer(const Store& store, const std::string& name, CheckpointerOptions options = {});
+  Checkpointer(const Store& store, const std::string& name, const CheckpointerOptions& options = {});
   Checkpointer(Checkpointer&&) noexcept;
   Checkpointer& operator=(Checkpointer&&) noexcept;
   /// Closes it, and turns a failure into a warning.

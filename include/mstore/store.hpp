@@ -177,8 +177,7 @@ class MSTORE_API Store {
   Watch watch(const Ref& ref, const WatchOptions& options = {}) const;
 
   /// A tag names one version of a name; tagging again moves it.
-  Version tag(const Ref& ref, const std::string& tag) const;
-  Version tag(const Ref& ref, const std::string& tag, const Expect& expect) const;
+  Version tag(const Ref& ref, const std::string& tag, const Expect& expect = {}) const;
   /// Moves the tag, and its former holders to `TAG~1`, `TAG~2` and so on, in one commit.
   Version promote(const Ref& ref, const std::string& tag, const PromoteOptions& options = {}) const;
   /// Undoes the last `promote`, and returns the version that holds the tag again.
@@ -187,8 +186,8 @@ class MSTORE_API Store {
   /// Returns what it removed. A bare name needs `all`. Only `gc` frees bytes.
   std::vector<Version> remove(const Ref& ref, bool all = false) const;
   /// Keeps the `keep` newest versions and every tagged one, and returns the others, newest first.
-  std::vector<Version> prune(const std::string& name, std::size_t keep) const;
-  std::vector<Version> prune(const std::string& name, std::size_t keep, const PruneOptions& options) const;
+  std::vector<Version> prune(const std::string& name, std::size_t keep,
+                             const PruneOptions& options = {}) const;
   /// Frees what no version uses, and heals damaged chunks that have a sound copy. Readers are undisturbed.
   /// Throws `ConflictError` if this process has a `Writer` open on the store.
   GcReport gc(const GcOptions& options = {}) const;

@@ -17,13 +17,12 @@ namespace mstore {
 /// the store's history, so a slow remote holds up no save.
 class Checkpointer::State {
  public:
-  State(Store store, std::string name, CheckpointerOptions options)
+  State(Store store, std::string name, const CheckpointerOptions& options)
       : store_(std::move(store)),
         name_(std::move(name)),
         keep_(options.keep),
         direct_(options.direct),
         patience_(std::min<std::chrono::milliseconds>(options.patience, std::chrono::hours(24 * 365))),
-        buffer_(std::move(options.allocate)),
         history_(store_.path(), name_) {
     if (keep_ == 0U) throw ArgumentError("'keep' is 0, which would prune every checkpoint; give 1 or more");
     if (options.remote) backup_.emplace(store_.path(), name_, RemoteAccess::shared_client(*options.remote));
@@ -332,8 +331,8 @@ class Checkpointer::State {
   Workers workers_;
 };
 
-Checkpointer::Checkpointer(const Store& store, const std::string& name, CheckpointerOptions options)
-    : state_(std::make_unique<State>(store, name, std::move(options))) {}
+Checkpointer::Checkpointer(const Store& store, const std::string& name, const CheckpointerOptions& options)
+    : state_(std::make_unique<State>(store, name, options)) {}
 
 Checkpointer::Checkpointer(Checkpointer&&) noexcept = default;
 

@@ -143,10 +143,6 @@ std::string Store::seal(const Ref& ref) const {
   return seal_text(seal_of(store, *open_snapshot(store, ref.text(), true).model, hashes));
 }
 
-Version Store::tag(const Ref& ref, const std::string& tag) const {
-  return this->tag(ref, tag, {});
-}
-
 Version Store::tag(const Ref& ref, const std::string& tag, const Expect& expect) const {
   check_tag(tag);
   const ParsedRef parsed = parse_ref(ref.text());
@@ -179,10 +175,6 @@ std::vector<Version> Store::remove(const Ref& ref, bool all) const {
   const ParsedRef parsed = edit::parse_removal(ref, all);
   return change_history(StoreDirectory(path_), parsed.name,
                         [&](History& history) { return edit::remove(history, parsed, all); });
-}
-
-std::vector<Version> Store::prune(const std::string& name, std::size_t keep) const {
-  return prune(name, keep, {});
 }
 
 std::vector<Version> Store::prune(const std::string& name, std::size_t keep,

@@ -4,7 +4,6 @@
 #include <new>
 
 #include "base/arithmetic.hpp"
-#include "base/text.hpp"
 #include "checkpoint/streaming_copy.hpp"
 #include "device/download.hpp"
 #include "os/context.hpp"
@@ -39,12 +38,7 @@ std::byte* CaptureBuffer::at_least(std::uint64_t size) {
   release();
   // With room for a log or a counter to grow, which costs nothing until it does.
   size_ = round_up(size + size / 64 + 1, 2 << 20);
-  std::shared_ptr<std::byte> fresh = allocate_ ? allocate_(size_) : unforked_pages(size_);
-  if (!fresh) throw std::bad_alloc();
-  if (reinterpret_cast<std::uintptr_t>(fresh.get()) % alignment != 0)
-    throw ArgumentError(
-        cat("'allocate' gave a checkpointer memory that is not aligned to ", alignment, " bytes"));
-  memory_ = std::move(fresh);
+  memory_ = unforked_pages(size_);
   return memory_.get();
 }
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -15,10 +14,6 @@ class CaptureBuffer {
   /// So that a disk can take large storages from it directly.
   static constexpr std::uint64_t alignment = 4096;
 
-  /// See `CheckpointerOptions::allocate`. If it is empty, the buffer lies on huge pages of its own.
-  using Allocate = std::function<std::shared_ptr<std::byte>(std::size_t)>;
-  explicit CaptureBuffer(Allocate allocate) : allocate_(std::move(allocate)) {}
-
   /// It moves only if it must grow.
   std::byte* at_least(std::uint64_t size);
   /// As `device::Download::land`. So the memory is pinned when the first GPU's tensor comes, and stays so.
@@ -27,7 +22,6 @@ class CaptureBuffer {
   void release();
 
  private:
-  const Allocate allocate_;
   std::shared_ptr<std::byte> memory_;
   std::uint64_t size_ = 0;
   /// After `memory_`, so that it goes first.

@@ -2,6 +2,7 @@
 #include <set>
 #include <thread>
 
+#include "checkpoint/capture.hpp"
 #include "remote/remote_support.hpp"
 #include "support/simulated_disk.hpp"
 
@@ -10,21 +11,6 @@ namespace {
 
 using Numbers = std::vector<std::uint64_t>;
 using Checkpoints = WithRemote;
-
-/// Hands out memory `skew` bytes past a page, and counts it.
-struct Allocator {
-  std::shared_ptr<std::byte> operator()(std::size_t size) {
-    EXPECT_TRUE(last.expired()) << "two buffers at once";
-    ++calls;
-    const auto pages = std::make_shared<std::vector<std::byte>>(size + 8192);
-    last = pages;
-    return {pages, pages->data() + (4096 - reinterpret_cast<std::uintptr_t>(pages->data()) % 4096) + skew};
-  }
-
-  std::size_t skew = 0;
-  int calls = 0;
-  std::weak_ptr<std::vector<std::byte>> last;
-};
 
 TEST_F(Checkpoints, EverySizeAndAlignmentIsCopiedAsItWas) {
   const TensorView memory = noise(1, 3 * chunk).clone();
@@ -43,21 +29,14 @@ TEST_F(Checkpoints, EverySizeAndAlignmentIsCopiedAsItWas) {
   EXPECT_EQ(saved.get().bytes_added, 0);
 }
 
-TEST_F(Checkpoints, TheCallersBufferIsKeptUntilItMustGrow) {
-  Allocator allocator;
-  Checkpointer saver(store, "run", {.allocate = std::ref(allocator)});
-  for (const auto& [size, calls] :
-       {std::pair<std::int64_t, int>{1000, 1}, {9000, 1}, {chunk + 1, 2}, {10, 2}}) {
-    const Dict tree = model_of({7}, size);
-    EXPECT_TRUE(same(store.load(saver.save(tree).get()), tree));
-    EXPECT_EQ(allocator.calls, calls);
-    const std::span<const std::uint8_t> bytes =
-        tree.members[0].value.as<TensorView>().span<const std::uint8_t>();
-    const auto buffer = allocator.last.lock();
-    EXPECT_FALSE(std::ranges::search(*buffer, std::as_bytes(bytes.first(10))).empty());
-  }
-  saver.close();
-  EXPECT_TRUE(allocator.last.expired());
+TEST(CaptureBuffers, AreKeptUntilTheyMustGrow) {
+  CaptureBuffer buffer;
+  *buffer.at_least(1000) = std::byte{7};
+  EXPECT_EQ(*buffer.at_least(9000), std::byte{7});
+  std::byte* const grown = buffer.at_least(chunk + 1);
+  EXPECT_EQ(*grown, std::byte{0});
+  grown[0] = grown[chunk] = std::byte{8};
+  EXPECT_EQ(*buffer.at_least(10), std::byte{8});
 }
 
 TEST_F(Checkpoints, AFailedSnapshotIsThrownAtOnceAndSavesNothing) {
@@ -65,10 +44,7 @@ TEST_F(Checkpoints, AFailedSnapshotIsThrownAtOnceAndSavesNothing) {
     void read(std::uint64_t, std::span<std::byte>) const override { throw Error("the device has gone"); }
   };
   const Dict unreadable{{"w", TensorView::deferred(DType::uint8, {9}, std::make_shared<Unplugged>())}};
-  Allocator allocator{.skew = 64};
-  Checkpointer saver(store, "run", {.allocate = std::ref(allocator)});
-  EXPECT_TRUE(mentions(message_of<ArgumentError>([&] { saver.save(model_of({1})); }), "not aligned to 4096"));
-  allocator.skew = 0;
+  Checkpointer saver(store, "run");
   EXPECT_EQ(message_of<Error>([&] { saver.save(unreadable); }), "the device has gone");
   EXPECT_EQ(saver.save(model_of({1})).get().number, 1);
 }
