@@ -26,9 +26,6 @@ constexpr std::size_t chunk_length(std::uint64_t storage_size, std::uint64_t ind
   return std::min(chunk_size, storage_size - index * chunk_size);
 }
 
-inline Digest from_schema(const fb::Digest& digest) {
-  return {digest.low(), digest.high()};
-}
 inline fb::Digest to_schema(const Digest& digest) {
   return {digest.low, digest.high};
 }

@@ -176,23 +176,6 @@ bool BlockWriter::write_direct(std::uint64_t offset, std::vector<iovec> pieces) 
   }
 }
 
-void BlockWriter::hurry_to_disk(std::uint64_t number) {
-  ::sync_file_range(file_.descriptor(), static_cast<off_t>(number * block_size), block_size,
-                    SYNC_FILE_RANGE_WRITE);
-  // A disk with a large cache, as a virtual one has, would otherwise leave its own writing to the last sync.
-  if (number < next_sync_) return;
-  if (early_sync_.valid()) {
-    if (early_sync_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return;
-    early_sync_.get();
-  }
-  next_sync_ = number + blocks_between_syncs;
-  try {
-    early_sync_ = std::async(std::launch::async, [this] { file_system_.sync(file_); });
-  } catch (const std::system_error&) {
-    // At the limit of threads, the last sync does it all.
-  }
-}
-
 void BlockWriter::run() {
   std::unique_lock lock(mutex_);
   while (true) {
@@ -202,7 +185,10 @@ void BlockWriter::run() {
     lock.unlock();
     try {
       write_block(number);
-      if (writeback_ && !uncached_) hurry_to_disk(number);
+      if (writeback_ && !uncached_) {
+        ::sync_file_range(file_.descriptor(), static_cast<off_t>(number * block_size), block_size,
+                          SYNC_FILE_RANGE_WRITE);
+      }
     } catch (...) {
       lock.lock();
       if (!failure_) failure_ = std::current_exception();
@@ -227,8 +213,6 @@ void BlockWriter::finish() {
     allocated_ = std::max(allocated_, size_ + padding);
   }
   write_block(submitted_);
-  // The kernel tells of a failed write only once, so the last sync would not.
-  if (early_sync_.valid()) early_sync_.get();
   if (allocated_ > size_) file_system_.truncate(file_, size_);
 }
 

@@ -7,7 +7,6 @@
 #include <condition_variable>
 #include <cstdint>
 #include <exception>
-#include <future>
 #include <mutex>
 #include <optional>
 #include <span>
@@ -50,7 +49,6 @@ class BlockWriter {
   static constexpr std::size_t depth = 8;
   /// A direct write returns only when the disk has it, so it takes several to keep one busy.
   static constexpr std::size_t direct_threads = 4;
-  static constexpr std::uint64_t blocks_between_syncs = 16;
 
   struct Block {
     std::shared_ptr<Mapping> staging;
@@ -68,7 +66,6 @@ class BlockWriter {
   void write_block(std::uint64_t number);
   /// False if it is refused.
   bool write_direct(std::uint64_t offset, std::vector<iovec> pieces);
-  void hurry_to_disk(std::uint64_t number);
   void run();
   void stop();
 
@@ -95,10 +92,6 @@ class BlockWriter {
   std::condition_variable work_came_;
   std::condition_variable work_done_;
   std::vector<std::thread> threads_;
-
-  // These are the one thread's that writes through the cache, until it has stopped.
-  std::uint64_t next_sync_ = blocks_between_syncs;
-  std::future<void> early_sync_;
 };
 
 }  // namespace mstore::os

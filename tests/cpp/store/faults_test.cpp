@@ -483,24 +483,6 @@ TEST_F(KillThenPowerCut, ACopyThatFindsItsWorkDoneMakesItDurable) {
   EXPECT_NO_THROW(trial.require_every_cut_recovers());
 }
 
-using EarlySync = Scratch;
-
-TEST_F(EarlySync, ItsFailureFailsTheSaveThoughTheLastSyncWouldSucceed) {
-  struct FailingOnce final : QuickDisk {
-    void sync(const os::File& file) override {
-      if (std::this_thread::get_id() != caller && !failed.exchange(true))
-        throw SystemError(EIO, "sync", file.path());
-    }
-    const std::thread::id caller = std::this_thread::get_id();
-    std::atomic<bool> failed = false;
-  };
-  const Dict tree = model_of({1}, 20 * chunk);
-  FailingOnce disk;
-  EXPECT_THROW(store.save("m", tree), SystemError);
-  EXPECT_EQ(store.names(), Names());
-  EXPECT_TRUE(same(store.load(store.save("m", tree)), tree));
-}
-
 class FileFaults : public Scratch {
  protected:
   /// Whether every power cut during a second save leaves the old file or the new, and the new once it is
