@@ -1,7 +1,6 @@
 #include "mstore/cache.hpp"
 
 #include <algorithm>
-#include <cstdlib>
 #include <memory>
 
 #include "api/checkout.hpp"
@@ -10,21 +9,19 @@
 #include "api/sources.hpp"
 #include "api/watch_source.hpp"
 #include "base/text.hpp"
+#include "base/variables.hpp"
 #include "transfer/remote_cache.hpp"
 
 namespace mstore {
 namespace {
 
 std::string default_caches() {
-  const auto setting = [](const char* name) {
-    const char* value = std::getenv(name);
-    return std::string(value != nullptr ? value : "");
-  };
-  if (!setting("MSTORE_CACHE").empty()) return setting("MSTORE_CACHE");
-  if (setting("XDG_CACHE_HOME").starts_with('/')) return setting("XDG_CACHE_HOME") + "/mstore";
-  if (setting("HOME").empty())
-    throw ArgumentError("there is no default cache, since HOME is not set; set MSTORE_CACHE");
-  return setting("HOME") + "/.cache/mstore";
+  if (std::string chosen = environment_variable("MSTORE_CACHE"); !chosen.empty()) return chosen;
+  if (const std::string caches = environment_variable("XDG_CACHE_HOME"); caches.starts_with('/'))
+    return caches + "/mstore";
+  const std::string home = environment_variable("HOME");
+  if (home.empty()) throw ArgumentError("there is no default cache, since HOME is not set; set MSTORE_CACHE");
+  return home + "/.cache/mstore";
 }
 
 /// Segments stay a small part of the cap, since gc holds one twice while it rewrites it.

@@ -1,13 +1,13 @@
 #include "mstore/store.hpp"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "api/checkout.hpp"
 #include "api/part.hpp"
 #include "api/sources.hpp"
 #include "arena/mapped_source.hpp"
 #include "base/text.hpp"
+#include "base/variables.hpp"
 #include "mstore/files.hpp"
 #include "store/history_edits.hpp"
 #include "store/seal.hpp"
@@ -22,17 +22,13 @@
 namespace mstore {
 namespace {
 
-std::string environment(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
-
 std::string default_path() {
-  if (!environment("MSTORE_DIR").empty()) return environment("MSTORE_DIR");
-  if (environment("XDG_DATA_HOME").starts_with('/')) return environment("XDG_DATA_HOME") + "/mstore";
-  if (environment("HOME").empty())
-    throw ArgumentError("there is no default store, since HOME is not set; set MSTORE_DIR");
-  return environment("HOME") + "/.local/share/mstore";
+  if (std::string chosen = environment_variable("MSTORE_DIR"); !chosen.empty()) return chosen;
+  if (const std::string data = environment_variable("XDG_DATA_HOME"); data.starts_with('/'))
+    return data + "/mstore";
+  const std::string home = environment_variable("HOME");
+  if (home.empty()) throw ArgumentError("there is no default store, since HOME is not set; set MSTORE_DIR");
+  return home + "/.local/share/mstore";
 }
 
 /// Reads a name's history under its locks, lets `change` at it, and writes it back.

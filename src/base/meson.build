@@ -9,4 +9,5 @@ sources = files(
   'sha256.cpp',
   'text.cpp',
   'threads.cpp',
+  'variables.cpp',
 )

@@ -2,6 +2,7 @@
 
 #include <concepts>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -27,6 +28,13 @@ std::string cat(const Parts&... parts) {
 bool is_utf8(const std::string& text);
 /// `code` is at most 0x10ffff.
 void append_utf8(std::string& out, std::uint32_t code);
+
+/// Of ASCII letters, in any locale.
+std::string lower_case(std::string_view text);
+/// Without white space at either end.
+std::string_view trimmed(std::string_view text);
+/// Empty unless it is digits alone, and fits.
+std::optional<std::uint64_t> parse_count(std::string_view text);
 
 /// Escapes what a terminal would act on, and bytes that are not UTF-8.
 std::string printable(std::string_view text);

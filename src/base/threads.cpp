@@ -5,14 +5,11 @@
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
-#include <charconv>
 #include <climits>
-#include <cstdlib>
 #include <vector>
 
 #include "base/cpu_quota.hpp"
-#include "base/text.hpp"
-#include "mstore/error.hpp"
+#include "base/variables.hpp"
 
 namespace mstore {
 namespace {
@@ -39,17 +36,7 @@ unsigned cpus_in_mask() {
 }  // namespace
 
 unsigned threads_asked_for() {
-  constexpr unsigned most = 4096;
-  const char* setting = std::getenv("MSTORE_THREADS");
-  const std::string_view text = setting != nullptr ? setting : "";
-  if (text.empty()) return 0;
-  unsigned count = 0;
-  const char* end = text.data() + text.size();
-  if (std::from_chars(text.data(), end, count).ptr != end || count == 0 || count > most) {
-    throw ArgumentError(cat("MSTORE_THREADS is ", quote(text), "; set it to a whole number from 1 to ", most,
-                            ", or unset it"));
-  }
-  return count;
+  return count_variable("MSTORE_THREADS", 4096).value_or(0);
 }
 
 unsigned thread_count() {

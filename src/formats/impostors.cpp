@@ -54,9 +54,7 @@ std::string what_archive_holds(Stretch bytes) try {
 }  // namespace
 
 std::optional<std::string> failed_download(Stretch bytes) {
-  std::string start(bytes.head(512));
-  std::ranges::transform(start, start.begin(),
-                         [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
+  const std::string start = lower_case(bytes.head(512));
   if (bytes.empty()) return "it is empty; a download or a save probably failed, so fetch it again";
   if (start.find("git-lfs.github.com/spec") != std::string::npos)
     return "it is a Git LFS pointer, not the model itself; run 'git lfs pull' in its repository";

@@ -1,15 +1,14 @@
 #include "net/call.hpp"
 
 #include <algorithm>
-#include <charconv>
 #include <condition_variable>
-#include <cstdlib>
 #include <mutex>
 #include <system_error>
 #include <thread>
 #include <vector>
 
 #include "base/text.hpp"
+#include "base/variables.hpp"
 #include "mstore/error.hpp"
 
 namespace mstore::net {
@@ -104,14 +103,7 @@ void Call::together(std::size_t count, unsigned threads,
 }
 
 unsigned connection_count(unsigned usual) {
-  const char* const setting = std::getenv("MSTORE_CONNECTIONS");
-  const std::string_view text = setting != nullptr ? setting : "";
-  if (text.empty()) return usual;
-  unsigned count = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), count);
-  if (error != std::errc() || end != text.data() + text.size() || count == 0 || count > 256)
-    throw ArgumentError(cat("MSTORE_CONNECTIONS is ", quote(text), "; set it to a number from 1 to 256"));
-  return count;
+  return count_variable("MSTORE_CONNECTIONS", 256).value_or(usual);
 }
 
 }  // namespace mstore::net

@@ -18,6 +18,7 @@
 
 #include "base/fork.hpp"
 #include "base/text.hpp"
+#include "base/variables.hpp"
 #include "net/curl.hpp"
 #include "net/url.hpp"
 
@@ -38,11 +39,6 @@ constexpr std::size_t most_idle_lines = 256;
 // By number, since older headers lack them. An older library refuses them, which does no harm.
 constexpr int quick_exit_option = CURLOPTTYPE_LONG + 322;
 constexpr int ca_path_info = CURLINFO_STRING + 62;
-
-std::string variable(const char* name) {
-  const char* const value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
 
 }  // namespace
 
@@ -175,7 +171,7 @@ class Exchange {
     // libcurl reads the other variables, and applies `no_proxy` to this one too.
     const std::string proxy = proxy_variable();
     if (request_.direct || proxy == "HTTP_PROXY")
-      set(CURLOPT_PROXY, request_.direct ? "" : variable("HTTP_PROXY").c_str());
+      set(CURLOPT_PROXY, request_.direct ? "" : environment_variable("HTTP_PROXY").c_str());
   }
 
   /// The one that applies, unless `no_proxy` names the host.
@@ -183,11 +179,11 @@ class Exchange {
     if (request_.direct) return "";
     const bool secure = url_.scheme == "https";
     // Under CGI, a client's header sets HTTP_PROXY.
-    const char* const capitals = secure                               ? "HTTPS_PROXY"
-                                 : variable("REQUEST_METHOD").empty() ? "HTTP_PROXY"
-                                                                      : "";
+    const char* const capitals = secure                                           ? "HTTPS_PROXY"
+                                 : environment_variable("REQUEST_METHOD").empty() ? "HTTP_PROXY"
+                                                                                  : "";
     for (const char* name : {secure ? "https_proxy" : "http_proxy", capitals, "all_proxy", "ALL_PROXY"}) {
-      if (!variable(name).empty()) return name;
+      if (!environment_variable(name).empty()) return name;
     }
     return "";
   }
@@ -430,7 +426,7 @@ std::string Response::header(const std::string& name) const {
 }
 
 std::chrono::milliseconds patience(const Call& call) {
-  const std::string text = variable("MSTORE_TIMEOUT");
+  const std::string text = environment_variable("MSTORE_TIMEOUT");
   double seconds = 30;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), seconds);
   if (!text.empty() &&
@@ -470,7 +466,7 @@ struct Client::State {
   Trust trust() const {
     if (!ca_bundle.empty()) return {ca_bundle, "AWS_CA_BUNDLE"};
     for (const char* name : {"REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE", "SSL_CERT_DIR"}) {
-      if (!variable(name).empty()) return {variable(name), name};
+      if (std::string path = environment_variable(name); !path.empty()) return {std::move(path), name};
     }
     return {"", "SSL_CERT_FILE", folder_suffices};
   }

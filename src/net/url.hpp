@@ -45,8 +45,4 @@ std::string unescape(std::string_view text);
 
 std::string base64(std::string_view bytes);
 
-std::string lower_case(std::string_view text);
-/// Without white space at either end.
-std::string_view trimmed(std::string_view text);
-
 }  // namespace mstore::net

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "base/text.hpp"
+#include "base/variables.hpp"
 #include "mstore/error.hpp"
 #include "os/url.hpp"
 
@@ -61,8 +62,8 @@ std::string absolute(const std::string& path) {
   }
   refuse_url(path);
   if (path == "~" || path.starts_with("~/")) {
-    const char* home = std::getenv("HOME");
-    if (home == nullptr || home[0] != '/')
+    const std::string home = environment_variable("HOME");
+    if (!home.starts_with('/'))
       throw ArgumentError(cat("cannot expand ", quote(path), ", since HOME is not set; give the whole path"));
     return absolute(home + path.substr(1));
   }

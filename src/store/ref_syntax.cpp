@@ -29,14 +29,8 @@ void check_word(const std::string& word, std::string_view role) {
     throw ArgumentError(cat(quote(word), " cannot be a ", role, ": ", fault));
 }
 
-std::string in_lower_case(std::string digits) {
-  std::ranges::transform(digits, digits.begin(),
-                         [](char c) { return c >= 'A' && c <= 'F' ? static_cast<char>(c + 32) : c; });
-  return digits;
-}
-
 Sha256 seal_in(const std::string& ref, std::size_t at) {
-  const std::optional<Sha256> seal = Sha256::parse(in_lower_case(ref.substr(at + 1 + seal_prefix.size())));
+  const std::optional<Sha256> seal = Sha256::parse(lower_case(ref.substr(at + 1 + seal_prefix.size())));
   if (!seal)
     throw ArgumentError(cat(quote(ref), " is not a ref: a seal has all of its 64 hexadecimal digits"));
   if (ref.find(':') < at)
@@ -46,7 +40,7 @@ Sha256 seal_in(const std::string& ref, std::size_t at) {
 }
 
 std::string id_prefix_of(const std::string& ref, std::size_t at) {
-  std::string prefix = in_lower_case(ref.substr(at + 1));
+  std::string prefix = lower_case(ref.substr(at + 1));
   if (prefix.empty() || prefix.find_first_not_of("0123456789abcdef") != std::string::npos)
     throw ArgumentError(cat(quote(ref), " is not a ref: '@' must be followed by the first digits of an id"));
   return prefix;

@@ -6,11 +6,11 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <cstdlib>
 #include <map>
 #include <set>
 
 #include "base/text.hpp"
+#include "base/variables.hpp"
 #include "os/file_system.hpp"
 #include "transfer/cache_notes.hpp"
 #include "transfer/capped_store.hpp"
@@ -23,8 +23,7 @@ constexpr std::string_view cached_prefix = "broadcast/";
 constexpr std::size_t most_cached_models = 32;
 
 std::string default_cache() {
-  const char* chosen = std::getenv("MSTORE_BROADCAST_CACHE");
-  if (chosen != nullptr && *chosen != '\0') return chosen;
+  if (std::string chosen = environment_variable("MSTORE_BROADCAST_CACHE"); !chosen.empty()) return chosen;
   return std::filesystem::temp_directory_path() / cat("mstore-broadcast-", ::geteuid());
 }
 

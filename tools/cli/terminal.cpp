@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "base/text.hpp"
+#include "base/variables.hpp"
 #include "console.hpp"
 #include "formats/io/json.hpp"
 #include "mstore/error.hpp"
@@ -23,8 +24,7 @@ namespace {
 bool bar_showing = false;
 
 bool is_terminal(int descriptor) {
-  const char* kind = std::getenv("TERM");
-  return ::isatty(descriptor) != 0 && (kind == nullptr || std::string_view(kind) != "dumb");
+  return ::isatty(descriptor) != 0 && environment_variable("TERM") != "dumb";
 }
 
 void write_output(std::string_view bytes) {
@@ -59,10 +59,7 @@ std::string inert(const std::string& json) {
 }  // namespace
 
 std::string styled(const std::string& text, Style style) {
-  static const bool coloured = [] {
-    const char* refusal = std::getenv("NO_COLOR");
-    return is_terminal(STDOUT_FILENO) && (refusal == nullptr || *refusal == '\0');
-  }();
+  static const bool coloured = is_terminal(STDOUT_FILENO) && environment_variable("NO_COLOR").empty();
   constexpr std::array codes = {"", "1", "2", "31", "32", "33", "36"};
   if (!coloured || style == Style::plain || text.empty()) return text;
   return cat("\033[", codes.at(static_cast<std::size_t>(style)), "m", text, "\033[0m");

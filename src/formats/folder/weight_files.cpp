@@ -29,14 +29,12 @@ std::string without_index_suffix(std::string_view name) {
 }
 
 /// As "fp16", "int8", "Q4" and "O1" are.
-bool names_precision(std::string word) {
-  std::ranges::transform(word, word.begin(),
-                         [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
+bool names_precision(std::string_view word) {
   return matches_any(
       {"fp[0-9]*",   "bf16",    "f16",      "f32",     "float[0-9]*", "bfloat16", "half",     "int[0-9]*",
        "uint[0-9]*", "q[0-9]*", "iq[0-9]*", "tq[0-9]", "qint8",       "quint8",   "bnb4",     "mxfp4",
        "nvfp4",      "nf4",     "[48]bit",  "o[1-4]",  "quantized",   "quant",    "optimized"},
-      word);
+      lower_case(word));
 }
 
 bool ends_with_any(std::string_view name, const std::vector<std::string_view>& endings) {

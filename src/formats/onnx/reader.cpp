@@ -1,4 +1,3 @@
-#include <charconv>
 #include <filesystem>
 #include <unordered_map>
 #include <unordered_set>
@@ -33,9 +32,8 @@ class ExternalFiles {
     const auto found = tensor.external_data.find(key);
     if (found == tensor.external_data.end()) return {};
     const std::string& text = found->second;
-    std::uint64_t value = 0;
-    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-    if (error != std::errc() || end != text.data() + text.size())
+    const std::optional<std::uint64_t> value = parse_count(text);
+    if (!value)
       throw Malformed("the tensor ", quote(tensor.name), " has the external ", key, " ", quote(text));
     return value;
   }

@@ -71,7 +71,7 @@ std::shared_ptr<Backend> open_backend(const std::string& location) {
   if (!os::is_url(location)) return open_folder_location(location);
 
   const std::size_t colon = location.find(":/");
-  const std::string scheme = net::lower_case(location.substr(0, colon));
+  const std::string scheme = lower_case(location.substr(0, colon));
   // A path library leaves one of the two slashes.
   const bool two_slashes = location.compare(colon, 3, "://") == 0;
   const std::string rest = location.substr(colon + (two_slashes ? 3 : 2));

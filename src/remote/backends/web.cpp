@@ -1,7 +1,6 @@
 #include "remote/backends/web.hpp"
 
 #include <algorithm>
-#include <charconv>
 #include <limits>
 
 #include "base/report.hpp"
@@ -27,7 +26,7 @@ net::Request reading_request() {
 
 /// Empty if the answer's body is the object's bytes.
 std::string fault_in_form(const net::Response& head) {
-  const std::string encoding = net::lower_case(head.header("content-encoding"));
+  const std::string encoding = lower_case(head.header("content-encoding"));
   // Some tools leave "aws-chunked" on the objects that they copy.
   if (!encoding.empty() && encoding != "identity" && encoding != "aws-chunked")
     return cat("the server encodes it as ", quote(encoding), "; have it serve the files as they are");
@@ -107,13 +106,6 @@ class Reception {
 };
 
 }  // namespace
-
-std::optional<std::uint64_t> parse_count(std::string_view text) {
-  std::uint64_t count = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), count);
-  if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;
-  return count;
-}
 
 std::optional<ContentRange> ContentRange::parse(std::string_view text) {
   constexpr std::string_view unit = "bytes ";

@@ -51,7 +51,4 @@ struct ContentRange {
   static std::optional<ContentRange> parse(std::string_view text);
 };
 
-/// Digits alone.
-std::optional<std::uint64_t> parse_count(std::string_view text);
-
 }  // namespace mstore::remote

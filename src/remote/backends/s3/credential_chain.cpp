@@ -45,7 +45,7 @@ std::string body_if_ok(net::Response response, std::string_view secret = "") {
 std::string token_in_file(const std::string& path) {
   const std::optional<std::string> text = read_small_file(path);
   if (!text) throw RemoteError(cat("the token's file ", quote(path), " cannot be read"));
-  return std::string(net::trimmed(*text));
+  return std::string(trimmed(*text));
 }
 
 class Chain {
@@ -85,7 +85,7 @@ class Chain {
   }
 
   Found from_environment() const {
-    const auto get = [&](const char* name) { return std::string(net::trimmed(settings_.variable(name))); };
+    const auto get = [&](const char* name) { return std::string(trimmed(settings_.variable(name))); };
     Credentials key{get("AWS_ACCESS_KEY_ID"), get("AWS_SECRET_ACCESS_KEY"), get("AWS_SESSION_TOKEN"),
                     std::nullopt, "AWS_ACCESS_KEY_ID"};
     if (key.id.empty()) return std::nullopt;
@@ -132,7 +132,7 @@ class Chain {
           const Xml answer = Xml::parse(body_if_ok(response, token)).value_or(Xml());
           const auto field = [&](std::string_view name) {
             return std::string(
-                net::trimmed(answer.text_at({"AssumeRoleWithWebIdentityResult", "Credentials", name})));
+                trimmed(answer.text_at({"AssumeRoleWithWebIdentityResult", "Credentials", name})));
           };
           return temporary_key(field("AccessKeyId"), field("SecretAccessKey"), field("SessionToken"),
                                field("Expiration"));
@@ -185,8 +185,7 @@ class Chain {
     std::string base = settings_.get("AWS_EC2_METADATA_SERVICE_ENDPOINT", "ec2_metadata_service_endpoint");
     const std::string mode =
         settings_.get("AWS_EC2_METADATA_SERVICE_ENDPOINT_MODE", "ec2_metadata_service_endpoint_mode");
-    if (base.empty())
-      base = net::lower_case(mode) == "ipv6" ? "http://[fd00:ec2::254]" : "http://169.254.169.254";
+    if (base.empty()) base = lower_case(mode) == "ipv6" ? "http://[fd00:ec2::254]" : "http://169.254.169.254";
     base = endpoint_url(base, "AWS_EC2_METADATA_SERVICE_ENDPOINT").text();
     const unsigned attempts =
         settings_.count("AWS_METADATA_SERVICE_NUM_ATTEMPTS", "metadata_service_num_attempts").value_or(1);
@@ -211,7 +210,7 @@ class Chain {
     request.headers.clear();
     const bool has_session = response.ok();
     if (has_session) {
-      request.headers.emplace_back("x-aws-ec2-metadata-token", net::trimmed(response.body));
+      request.headers.emplace_back("x-aws-ec2-metadata-token", trimmed(response.body));
     } else if (settings_.is_true("AWS_EC2_METADATA_V1_DISABLED", "ec2_metadata_v1_disabled")) {
       return std::nullopt;
     }
@@ -221,7 +220,7 @@ class Chain {
       return std::nullopt;
     }
     // The instance has no role, or this is another cloud's service.
-    const std::string role(net::trimmed(response.body.substr(0, response.body.find('\n'))));
+    const std::string role(trimmed(response.body.substr(0, response.body.find('\n'))));
     if (!response.ok() || role.empty() || net::escape(role, "+=,@") != role) return std::nullopt;
     request.url += role;
     return fetch_from("the instance's role " + quote(role), [&] {

@@ -53,7 +53,7 @@ std::string configured_region(const Settings& settings) {
 }
 
 net::Url endpoint_url(const std::string& text, const std::string& origin) {
-  std::optional<net::Url> url = net::Url::parse(net::trimmed(text));
+  std::optional<net::Url> url = net::Url::parse(trimmed(text));
   if (!url || !url->user.empty() || !url->query.empty())
     throw ArgumentError(
         cat(origin, " is ", quote(net::without_secrets(text)),

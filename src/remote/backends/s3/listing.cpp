@@ -5,7 +5,6 @@
 #include "base/text.hpp"
 #include "mstore/error.hpp"
 #include "remote/backends/s3/xml.hpp"
-#include "remote/backends/web.hpp"
 
 namespace mstore::remote::s3 {
 namespace {

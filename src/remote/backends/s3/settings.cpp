@@ -6,14 +6,12 @@
 
 #include <array>
 #include <cerrno>
-#include <cstdlib>
 #include <vector>
 
 #include "base/text.hpp"
+#include "base/variables.hpp"
 #include "mstore/error.hpp"
-#include "net/url.hpp"
 #include "os/file.hpp"
-#include "remote/backends/web.hpp"
 
 namespace mstore::remote::s3 {
 namespace {
@@ -27,17 +25,17 @@ std::string value_in(const Section& section, const std::string& key) {
 
 /// `profile  "a b"` is `profile a b`.
 std::string section_name(std::string_view text) {
-  text = net::trimmed(text);
+  text = trimmed(text);
   const std::string_view kind = text.substr(0, text.find_first_of(" \t"));
   if (kind != "profile" && kind != "services") return std::string(text);
-  std::string_view name = net::trimmed(text.substr(kind.size()));
+  std::string_view name = trimmed(text.substr(kind.size()));
   if (name.size() >= 2 && (name.front() == '"' || name.front() == '\'') && name.back() == name.front())
     name = name.substr(1, name.size() - 2);
   return name.empty() ? std::string(kind) : cat(kind, " ", name);
 }
 
 std::string home_folder() {
-  if (const char* const home = std::getenv("HOME"); home != nullptr && *home != '\0') return home;
+  if (std::string home = environment_variable("HOME"); !home.empty()) return home;
   passwd entry{};
   passwd* found = nullptr;
   std::vector<char> buffer(16384);
@@ -62,7 +60,7 @@ std::map<std::string, Section> parse_settings_file(std::string_view text, const 
   for (std::size_t number = 1; !text.empty(); ++number) {
     const std::string_view whole = text.substr(0, text.find('\n'));
     text.remove_prefix(std::min(whole.size() + 1, text.size()));
-    const std::string_view line = net::trimmed(whole);
+    const std::string_view line = trimmed(whole);
     if (line.empty() || line[0] == '#' || line[0] == ';') continue;
     const auto indent = static_cast<std::size_t>(line.data() - whole.data());
     const bool deeper = !outer.empty() && indent > outer_indent;
@@ -80,8 +78,8 @@ std::map<std::string, Section> parse_settings_file(std::string_view text, const 
       throw ArgumentError(cat("line ", number, " of ", quote(path),
                               " is malformed: it must be '[SECTION]', or "
                               "'NAME = VALUE' within a section"));
-    const std::string key = net::lower_case(net::trimmed(line.substr(0, sign)));
-    (*section)[deeper ? cat(outer, ".", key) : key] = net::trimmed(line.substr(sign + 1));
+    const std::string key = lower_case(trimmed(line.substr(0, sign)));
+    (*section)[deeper ? cat(outer, ".", key) : key] = trimmed(line.substr(sign + 1));
     if (deeper) continue;
     outer = key;
     outer_indent = indent;
@@ -170,7 +168,7 @@ std::string Settings::get(const std::string& name, const std::string& key) const
 }
 
 bool Settings::is_true(const std::string& name, const std::string& key) const {
-  return net::lower_case(get(name, key)) == "true";
+  return lower_case(get(name, key)) == "true";
 }
 
 std::optional<unsigned> Settings::count(const std::string& name, const std::string& key) const {

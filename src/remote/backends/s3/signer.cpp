@@ -33,7 +33,7 @@ bool is_signed(std::string_view header) {
 }
 
 std::string with_single_spaces(std::string_view value) {
-  std::string out(net::trimmed(value));
+  std::string out(trimmed(value));
   std::ranges::replace(out, '\t', ' ');
   out.erase(std::unique(out.begin(), out.end(), [](char a, char b) { return a == ' ' && b == ' '; }),
             out.end());
@@ -77,7 +77,7 @@ void sign(net::Request& request, const net::Url& url, const Credentials& credent
                                      "\n");
 
   const std::vector<std::string> scope = {time.substr(0, 8), signing.region, google ? "storage" : "s3",
-                                          net::lower_case(family) + "_request"};
+                                          lower_case(family) + "_request"};
   std::string key = family + credentials.secret;
   for (const std::string& part : scope) key = raw_text(hmac(key, part));
   const std::string algorithm = family + "-HMAC-SHA256";
