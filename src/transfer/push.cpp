@@ -298,6 +298,25 @@ class Pusher {
   std::vector<remote::PieceTable> carried_;
 };
 
+/// A push that has nothing to code would never look for it. The store is asked first, which costs no request.
+void require_known_base(const net::Call& call, const StoreDirectory& store, remote::Client& remote,
+                        const Ref& base) {
+  try {
+    open_snapshot(store, base.text(), true);
+    return;
+  } catch (const NotFoundError&) {
+    // The remote may have it.
+  } catch (const CorruptError&) {
+    // The remote's copy serves.
+  }
+  try {
+    remote.locate(call, base.text());
+  } catch (const NotFoundError& error) {
+    throw NotFoundError(
+        cat("the base ", quote(base.text()), " is in neither the store nor the remote: ", error.what()));
+  }
+}
+
 }  // namespace
 
 TransferReport push_versions(const net::Call& call, const StoreDirectory& store, const std::vector<Ref>& refs,
@@ -319,6 +338,7 @@ TransferReport push_versions(const net::Call& call, const StoreDirectory& store,
     names.push_back({std::move(history), std::move(requests), std::move(tallies), std::move(tag)});
   }
   if (names.empty()) return {};
+  if (options.base) require_known_base(call, store, remote, *options.base);
   call.begin("pushing");
   return Pusher(call, store, remote, options).run(names);
 }
