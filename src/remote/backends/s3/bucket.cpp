@@ -35,6 +35,17 @@ std::string content_md5(std::string_view body) {
   return net::base64(text_of(std::as_bytes(std::span(sum))));
 }
 
+/// As a bucket does that retains objects by default, with Object Lock.
+bool asks_for_md5(const net::Response& response) {
+  return response.status == 400 &&
+         lower_case(Fault::in(response.body).message).find("content-md5") != std::string::npos;
+}
+
+bool has_header_with(const net::Request& request, std::string_view word) {
+  return std::ranges::any_of(
+      request.headers, [&](const auto& header) { return header.first.find(word) != std::string::npos; });
+}
+
 std::string unquoted(const std::string& etag) {
   return etag.size() > 2 && etag.front() == '"' && etag.back() == '"' ? etag.substr(1, etag.size() - 2)
                                                                       : etag;
@@ -167,7 +178,17 @@ class Bucket final : public WebBackend {
   }
 
   net::Response send(const Call& call, Operation& operation) {
+    const auto add_md5 = [&request = operation.request] {
+      if (request.method != "PUT" || has_header_with(request, "content-md5")) return false;
+      request.headers.emplace_back("content-md5", content_md5(text_of(request.body)));
+      return true;
+    };
+    if (needs_md5_) add_md5();
     net::Response response = service().send(call, operation);
+    if (asks_for_md5(response) && add_md5()) {
+      needs_md5_ = true;
+      response = service().send(call, operation);
+    }
     note_date(response);
     answered_ = true;
     return response;
@@ -176,9 +197,7 @@ class Bucket final : public WebBackend {
   /// With retries. Gives an accepted 2xx, or the last answer that is not one.
   net::Response perform(const Call& call, std::string_view action, const std::string& key,
                         Operation& operation, const Judge& judge = nullptr) {
-    const bool conditional = std::ranges::any_of(operation.request.headers, [](const auto& header) {
-      return header.first.find("match") != std::string::npos;
-    });
+    const bool conditional = has_header_with(operation.request, "match");
     for (net::Retry attempts = retry(call);;) {
       net::Response response;
       try {
@@ -313,6 +332,8 @@ class Bucket final : public WebBackend {
   std::atomic<bool> answered_ = false;
   std::atomic<Quoting> quoting_ = Quoting::unknown;
   std::atomic<bool> takes_batches_ = true;
+  /// Only once the server asks, since MD5 is slower than the SHA-256 that is signed anyway.
+  std::atomic<bool> needs_md5_ = false;
 };
 
 }  // namespace

@@ -27,6 +27,8 @@ std::string_view partition_domain(std::string_view region) {
   if (region.starts_with("eusc-")) return "amazonaws.eu";
   if (region.starts_with("us-iso-")) return "c2s.ic.gov";
   if (region.starts_with("us-isob-")) return "sc2s.sgov.gov";
+  if (region.starts_with("eu-isoe-")) return "cloud.adc-e.uk";
+  if (region.starts_with("us-isof-")) return "csp.hci.ic.gov";
   return "amazonaws.com";
 }
 

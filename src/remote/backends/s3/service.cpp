@@ -15,15 +15,21 @@ bool is_about_the_key(std::string_view code) {
          code == "InvalidTokenId" || code == "InvalidAccessKeyId" || code == "SignatureDoesNotMatch";
 }
 
+/// The second comes from a region that accounts must opt in to.
+bool is_about_the_region(std::string_view code) {
+  return code == "PermanentRedirect" || code == "IllegalLocationConstraintException";
+}
+
 std::string advice_on(int status, std::string_view code, std::string_view permission, bool is_signed,
                       bool is_custom) {
   const std::string_view elsewhere =
       is_custom ? "" : ", or set AWS_ENDPOINT_URL for a service other than AWS";
   if (code == "NoSuchBucket") return cat("create the bucket or check its name", elsewhere);
-  if (status / 100 == 3) return "check AWS_REGION and AWS_ENDPOINT_URL";
+  if (status / 100 == 3 || is_about_the_region(code)) return "check AWS_REGION and AWS_ENDPOINT_URL";
   if (code == "ExpiredToken" || code == "TokenRefreshRequired") return "renew the key";
   if (is_about_the_key(code)) return cat("check the key's id, secret and token", elsewhere);
   if (code == "RequestTimeTooSkewed") return "set this host's clock";
+  if (code == "InvalidObjectState") return "restore the object, and let no lifecycle rule archive a remote";
   if (status != 401 && status != 403) return "";
   if (!is_signed) return "set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY";
   return cat("it needs the permission ", permission);
@@ -68,7 +74,7 @@ net::Response Service::send(const net::Call& call, Operation& operation) {
     if (response.status < 301 || response.status > 403 || response.status == 304) return response;
 
     const Fault fault = Fault::in(response.body);
-    if (!moved && learn_region(response, fault, region)) {
+    if (!moved && learn_region(call, response, fault, region)) {
       moved = true;
     } else if (const auto date = net::parse_http_date(response.header("date"));
                date && fault.code == "RequestTimeTooSkewed" && !std::exchange(set_clock, true)) {
@@ -83,9 +89,15 @@ net::Response Service::send(const net::Call& call, Operation& operation) {
   }
 }
 
-bool Service::learn_region(const net::Response& response, const Fault& fault, const std::string& tried) {
+bool Service::learn_region(const net::Call& call, const net::Response& response, const Fault& fault,
+                           const std::string& tried) {
   std::string region = response.header("x-amz-bucket-region");
   if (region.empty() && fault.code != "AccessDenied") region = fault.region;
+  if (region.empty() && is_about_the_region(fault.code)) {
+    // The bucket itself tells anyone where it is.
+    const net::Request head{.method = "HEAD", .url = address_.in_region(tried).text()};
+    region = client_.send(call, head).header("x-amz-bucket-region");
+  }
   if (!is_region(region) || region == tried) return false;
   *region_.lock() = region;
   return true;

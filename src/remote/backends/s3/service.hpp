@@ -43,7 +43,8 @@ class Service {
   std::string explain(int status, const Fault& fault, std::string_view permission);
 
  private:
-  bool learn_region(const net::Response& response, const Fault& fault, const std::string& tried);
+  bool learn_region(const net::Call& call, const net::Response& response, const Fault& fault,
+                    const std::string& tried);
 
   const Settings settings_ = Settings::read();
   const BucketAddress address_;
