@@ -5,6 +5,7 @@
 #include "base/text.hpp"
 #include "hub/hub.hpp"
 #include "mstore/error.hpp"
+#include "net/url.hpp"
 #include "tree/names.hpp"
 
 namespace mstore::hub {
@@ -38,8 +39,9 @@ Address Address::parse(const std::string& source) {
 
   const std::size_t at = rest.find('@');
   Address address{rest.substr(0, at)};
-  if (at != std::string::npos) address.revision = rest.substr(at + 1);
-  const std::string& name = address.repository;
+  if (at != std::string::npos) address.revision = net::unescape(rest.substr(at + 1));
+  std::string& name = address.repository;
+  if (name.starts_with("models/") && std::ranges::count(name, '/') == 2) name.erase(0, name.find('/') + 1);
   if (std::ranges::count(name, '/') > 1) {
     refuse(name.starts_with("datasets/") || name.starts_with("spaces/")
                ? "data sets and spaces cannot be imported"

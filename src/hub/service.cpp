@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <optional>
 
+#include "base/report.hpp"
 #include "base/text.hpp"
 #include "formats/io/json.hpp"
-#include "net/retry.hpp"
 
 namespace mstore::hub {
 namespace {
@@ -14,6 +14,8 @@ constexpr int most_redirects = 10;
 constexpr std::size_t most_listed_files = 200'000;
 constexpr std::size_t most_pages = 2000;
 constexpr std::uint64_t largest_page = 32 << 20;
+/// The hub counts requests over five minutes.
+constexpr std::uint64_t longest_rate_window = 300;
 constexpr std::int64_t largest_file = std::int64_t{1} << 40;
 
 net::Url endpoint_url(const std::string& endpoint) {
@@ -35,6 +37,15 @@ std::string next_page(const std::string& links) {
   const std::size_t relation = std::min(links.find("rel=\"next\""), links.find("rel=next"));
   const std::size_t open = relation != std::string::npos ? links.rfind('<', relation) : relation;
   return open != std::string::npos ? links.substr(open + 1, links.find('>', open) - open - 1) : "";
+}
+
+/// From a header such as `"api";r=0;t=55`. 0 if it does not say.
+std::uint64_t seconds_to_reset(std::string limit) {
+  std::erase(limit, ' ');
+  const std::size_t at = limit.find(";t=");
+  if (at == std::string::npos) return 0;
+  limit.erase(0, at + 3);
+  return parse_count(limit.substr(0, limit.find_first_of(";,"))).value_or(0);
 }
 
 }  // namespace
@@ -75,7 +86,7 @@ net::Response Service::ask(const net::Call& call, net::Url& url) const {
     try {
       net::Response response = follow(call, url, {.most_bytes = largest_page});
       if (response.ok()) return response;
-      if (!net::is_transient(response.status) || !retry.again(response)) fail(url, response);
+      wait_or_fail(call, retry, url, response);
     } catch (const net::ConnectionError& error) {
       if (retry.again(error)) continue;
       throw RemoteError(cat("cannot import ", quote(address_.text()), ": ", error.what(),
@@ -179,7 +190,7 @@ void Service::read(const net::Call& call, const Listing& listing, const std::str
       (*places_.lock())[path] = response.ok() ? url : named;
       // A signed address expires.
       if (response.ok() || (remembered && !net::is_transient(response.status))) continue;
-      if (!net::is_transient(response.status) || !retry.again(response)) fail(url, response);
+      wait_or_fail(call, retry, url, response);
     } catch (const net::ConnectionError& error) {
       if (range.begin > before + (1 << 20)) retry.reset();
       if (retry.again(error)) continue;
@@ -187,6 +198,17 @@ void Service::read(const net::Call& call, const Listing& listing, const std::str
                             error.what(), "; import it again to go on from there"));
     }
   }
+}
+
+void Service::wait_or_fail(const net::Call& call, net::Retry& retry, const net::Url& url,
+                           const net::Response& response) const {
+  if (!net::is_transient(response.status) || !retry.again(response)) fail(url, response);
+  const std::uint64_t seconds = response.status == 429 ? seconds_to_reset(response.header("ratelimit")) : 0;
+  if (seconds == 0) return;
+  if (seconds > longest_rate_window) fail(url, response);
+  if (!told_of_limit_.exchange(true))
+    report_notice(cat("the hub limits the rate of requests; waiting ", seconds, " s for it"));
+  call.pause(std::chrono::seconds(seconds));
 }
 
 void Service::refuse_answer(const std::string& cause) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -11,6 +12,7 @@
 #include "hub/listing.hpp"
 #include "hub/settings.hpp"
 #include "net/http.hpp"
+#include "net/retry.hpp"
 #include "net/url.hpp"
 
 namespace mstore::hub {
@@ -42,6 +44,9 @@ class Service {
                               const Receiver& receiver) const;
   Listing list_files(const net::Call& call, const std::string& commit) const;
   void add_page(Listing& listing, const std::string& page) const;
+  /// For an answer that is no success. It returns once the request may be made again.
+  void wait_or_fail(const net::Call& call, net::Retry& retry, const net::Url& url,
+                    const net::Response& response) const;
   [[noreturn]] void refuse_answer(const std::string& cause) const;
   [[noreturn]] void fail(const net::Url& url, const net::Response& response) const;
 
@@ -51,6 +56,7 @@ class Service {
   const net::Client client_;
   /// Where each file turned out to be, since the hub rations the requests that ask.
   mutable Guarded<std::map<std::string, net::Url>> places_;
+  mutable std::atomic<bool> told_of_limit_ = false;
 };
 
 }  // namespace mstore::hub
