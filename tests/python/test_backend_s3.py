@@ -117,6 +117,8 @@ SERVICES = (
             "[default]\nregion=x",
             "https://s3.cn-north-1.amazonaws.com.cn/Old_One",
         ),
+        ("bucket", {"AWS_REGION": "eu-isoe-west-1"}, "", "https://bucket.s3.eu-isoe-west-1.cloud.adc-e.uk"),
+        ("bucket", {"AWS_REGION": "us-isof-east-1"}, "", "https://bucket.s3.us-isof-east-1.csp.hci.ic.gov"),
         ("bucket", {"AWS_REGION": "a", "AWS_DEFAULT_REGION": "b"}, "", "https://bucket.s3.a.amazonaws.com"),
         (
             "bucket",
@@ -149,7 +151,7 @@ SERVICES = (
             "http://127.0.0.1/bucket",
         ),
     ],
-    ids=range(14),
+    ids=range(16),
 )
 def test_chooses_its_endpoint(open_backend, setenv, configure, bucket, variables, config, url):
     """Nothing is sent."""
@@ -209,6 +211,37 @@ def test_learns_the_buckets_region_and_follows_no_redirect(open_backend, mock, s
         *["ap-south-1"] * 2,
     ]
     assert not elsewhere.requests
+
+
+def test_asks_the_bucket_for_a_region_that_the_refusal_does_not_name(open_backend, mock, setenv):
+    refusal = s3_error(400, "IllegalLocationConstraintException")
+    server = mock(refusal, Reply(400, b"", {"x-amz-bucket-region": "eu-west-1"}), STORED, refusal)
+    setenv(AWS_REGION="af-south-1")
+    backend = open_backend("s3://bucket")
+    backend.put("a", b"")
+    assert (server.requests[1].method, server.requests[1].path) == ("HEAD", "/bucket")
+    assert "/eu-west-1/" in server.requests[2].headers["authorization"]
+    with pytest.raises(Failure, match=r"400 IllegalLocation.*check AWS_REGION"):
+        backend.put("a", b"")
+
+
+def test_sends_an_md5_once_a_bucket_with_object_lock_asks(open_backend, mock):
+    def locked(request):
+        if request.headers.get("content-md5") == base64.b64encode(hashlib.md5(request.body).digest()).decode():
+            return STORED
+        return s3_error(400, "InvalidRequest", "Content-MD5 OR x-amz-checksum- HTTP header is required")
+
+    server = mock(locked)
+    backend = open_backend("s3://bucket")
+    assert backend.put("a", b"pack") == 4
+    assert backend.put_if("root", b"root", '"old"') == '"new"'
+    assert ["content-md5" in request.headers for request in server.requests] == [False, True, True]
+
+
+def test_an_archived_object_is_not_blamed_on_a_permission(open_backend, mock):
+    mock(s3_error(403, "InvalidObjectState"))
+    with pytest.raises(Failure, match="restore the object"):
+        open_backend("s3://bucket").get("a")
 
 
 def test_signs_by_the_servers_clock_once_that_complains(open_backend, mock):

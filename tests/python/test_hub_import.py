@@ -187,6 +187,7 @@ def test_every_spelling_of_an_address(hub, store, cli):
     for source in Path("hf://org/m"), "hf://org/m@refs/pr/1", f"hf://org/m@{commit}", "hf://old/":
         assert store.import_model(source, "m").metadata["mstore.hub_commit"] == commit
     assert cli("import", "hf://old", "m", "--json")["id"] == store.resolve("m:v5").id
+    assert store.import_model("hf://models/org/m@refs%2Fpr%2F1", "m").metadata["mstore.hub_repository"] == "org/m"
     for source in "hf://", "hf://org/m/model.safetensors", "hf://../m", "hf://org/m@", "hf://org/m@../x", "hf://a?b":
         with pytest.raises(mstore.ArgumentError, match="does not name a model on the hub"):
             store.import_model(source, "m")
@@ -233,6 +234,18 @@ def test_a_rate_limit_is_waited_out_or_explained(hub, store, monkeypatch):
     monkeypatch.setenv("MSTORE_TIMEOUT", "0.5")
     with pytest.raises(mstore.RemoteError, match=r"429.*wait a few minutes or set HF_TOKEN"):
         store.import_model("hf://org/m", "m")
+
+
+def test_a_rate_limit_that_names_its_end_is_waited_out_unless_that_is_far(hub, store, capfd):
+    publish(hub)
+    hub.intercept = lambda request: len(hub.log) == 3 and not request.answer(429, RateLimit='"resolvers";r=0;t=1')
+    store.import_model("hf://org/m", "m")
+    assert "limits the rate of requests; waiting 1 s" in capfd.readouterr().err
+    hub.log.clear()
+    hub.intercept = lambda request: not request.answer(429, RateLimit='"api"; r=0; t=3600')
+    with pytest.raises(mstore.RemoteError, match="429"):
+        store.import_model("hf://org/m", "m")
+    assert len(hub.log) == 1
 
 
 @pytest.mark.parametrize("harmed", ["config.json", "model.safetensors"])

@@ -188,6 +188,19 @@ def test_base_and_compress_choose_the_coding(store, remote, other, tmp_path):
         pushed(base="absent")
 
 
+def test_a_base_that_neither_side_has_is_refused_though_there_is_nothing_to_code(store, remote, other):
+    store.save("m", [np.ones(3)])
+    for _ in "no remote yet", "pushed already":
+        before = remote.names()
+        for base in "absent", "m:v9":
+            with pytest.raises(mstore.NotFoundError, match=f"the base '{base}' is in neither the store nor the remote"):
+                store.push(remote, "m", base=base)
+        assert remote.names() == before
+        store.push(remote, "m")
+    other.push(remote, other.save("theirs", [np.zeros(3)]))
+    assert store.push(remote, "m", base="theirs").moved_bytes == 0
+
+
 def test_threads_share_one_remote(store, remote, other):
     def there_and_back(name):
         for step in range(3):
