@@ -1,32 +1,13 @@
 """Saves and loads seldom let go of the GIL, since a busy thread then keeps it for a whole switch interval."""
 
-import threading
-from contextlib import contextmanager
-
 import pytest
 import torch
+from busy import busy_thread
 
 import mstore
 
 TENSORS = 10
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn], ids=str)
-
-
-@contextmanager
-def busy_thread():
-    stop = threading.Event()
-
-    def spin():
-        while not stop.is_set():
-            pass
-
-    thread = threading.Thread(target=spin)
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()
 
 
 class Releases(torch.overrides.TorchFunctionMode):

@@ -4,11 +4,10 @@ import json
 import os
 import shutil
 import sys
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -20,6 +19,9 @@ import torch
 from measuring import RUNS, evict, fsync, interleave, large, mixed, prepare_to_write, row, run_bare, timed, tiny_tensors
 
 import mstore
+
+sys.path.append(str(Path(__file__).resolve().parents[2] / "tests/python"))
+from busy import busy_thread
 
 Rows = Iterator[dict[str, Any]]
 Tensors = dict[str, Any]
@@ -111,23 +113,6 @@ def shape_rows(label: str, scratch: Path) -> Rows:
     yield from first_saves(label, tensors, scratch, warming=True)
     yield from repeated_saves(label, tensors, scratch)
     (scratch / "source").unlink()
-
-
-@contextmanager
-def busy_thread() -> Iterator[None]:
-    stop = threading.Event()
-
-    def spin() -> None:
-        while not stop.is_set():
-            pass
-
-    thread = threading.Thread(target=spin)
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()
 
 
 def alone_and_beside(name: str, work: Callable[[], Any], runs: int, prepare: Callable[[], Any]) -> dict[str, Any]:
