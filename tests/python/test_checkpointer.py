@@ -70,6 +70,7 @@ def awkward_tree():
 
 def test_the_version_is_the_one_that_a_plain_save_gives(store):
     tree, attached = awkward_tree(), {"metadata": {"step": 1}, "files": {"a/b": b"c" * 70_000, "empty": b""}}
+    attached["graph"] = mstore.Graph([mstore.GraphNode("null", "flat")], [(0, 0)])
     plain = store.save("plain", tree, **attached)
     with mstore.Checkpointer(store, "run") as saver:
         future = saver.save(tree, tags="first", **attached)

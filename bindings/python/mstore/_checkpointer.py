@@ -12,6 +12,7 @@ from typing import Any
 
 from mstore._errors import warn_of_loss
 from mstore._files import attached
+from mstore._graph import Graph, packed
 from mstore._native import Duration, PathLike, Strings, listed, native, seconds
 from mstore._remote import Remote, as_remote
 from mstore._store import Store, require_store
@@ -162,13 +163,14 @@ class Checkpointer:
         *,
         metadata: Mapping[str, Any] | None = None,
         files: Mapping[str, bytes] | None = None,
+        graph: Graph | None = None,
         tags: Strings = (),
     ) -> "Future[Version]":
         """Waits for the previous commit, and returns once the tree may change again.
 
         The future is done when the version is durable in the store, with the id that `Store.save` would give.
         """
-        options = {"files": attached(files), "tags": listed(tags)}
+        options = {"files": attached(files), "graph": packed(graph), "tags": listed(tags)}
         return self._saves.follow(self._saves.handle.begin_save(tree, metadata, options))
 
     def wait(self) -> bool:
