@@ -11,6 +11,9 @@ namespace {
 
 /// Enough for any generator's random state.
 constexpr std::uint64_t fingerprinted_bytes = 16 << 10;
+/// Every rank reads this much of each replica, so more would soon cost more than its share of the writing.
+constexpr std::uint64_t sampled_pages = 256;
+constexpr std::uint64_t sampled_page_bytes = 4 << 10;
 
 void put_path(WireWriter& out, const TreePath& path) {
   out.put<std::uint64_t>(path.size());
@@ -51,6 +54,7 @@ class OfferEncoder {
     out_.put(holding.position.has_value());
     const bool is_whole = !holding.position || holding.position->whole == leaves[0]->shape();
     out_.put(is_whole ? fingerprint(value, leaves) : Digest());
+    out_.put(is_whole ? sample(leaves) : Digest());
     out_.put_text(holding.is_replica ? std::string_view() : value);
     out_.put<std::uint64_t>(leaves.size());
     for (const TensorView* leaf : leaves)
@@ -67,6 +71,24 @@ class OfferEncoder {
       leaf->read(0, std::as_writable_bytes(std::span(bytes)).subspan(start));
     }
     return Digest::of(bytes_of(bytes));
+  }
+
+  /// Of pages that lie evenly apart, from the first to the last.
+  static Digest sample(std::span<const TensorView* const> leaves) {
+    std::vector<std::byte> bytes;
+    for (const TensorView* leaf : leaves) {
+      if (leaf->reader()) return {};
+      if (leaf->nbytes() <= fingerprinted_bytes) continue;
+      const std::uint64_t pages = divide_up(leaf->nbytes(), sampled_page_bytes);
+      const std::uint64_t taken = std::min(pages, sampled_pages);
+      for (std::uint64_t i = 0; i < taken; ++i) {
+        const std::uint64_t offset = i * (pages - 1) / (taken - 1) * sampled_page_bytes;
+        const std::size_t start = bytes.size();
+        bytes.resize(start + std::min(leaf->nbytes() - offset, sampled_page_bytes));
+        leaf->read(offset, std::span(bytes).subspan(start));
+      }
+    }
+    return Digest::of(bytes);
   }
 
   void add_tensor(const std::string& name, const TensorView& tensor, const Holding::Position& position) {
@@ -103,7 +125,8 @@ void Offer::encode(WireWriter& out, std::span<const Holding> holdings, std::vect
 }
 
 Offer::Item Offer::decode_item(WireReader& in) {
-  Item item{get_path(in), in.get<bool>(), in.get<bool>(), in.get<Digest>(), std::string(in.get_text())};
+  Item item{get_path(in),     in.get<bool>(),   in.get<bool>(),
+            in.get<Digest>(), in.get<Digest>(), std::string(in.get_text())};
   item.tensors.resize(in.get<std::uint64_t>());
   for (Tensor& tensor : item.tensors) {
     tensor = {in.get<DType>(), in.get<TensorTraits>(), in.get_list<std::int64_t>(),

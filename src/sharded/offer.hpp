@@ -49,6 +49,8 @@ struct Offer {
     bool is_shard = false;
     /// Of a whole value, and of the start of its tensors; for a part of a tensor, zero.
     Digest fingerprint;
+    /// Of more of those tensors. Zero too if one is on a device, where each read is a round trip.
+    Digest sample;
     /// Empty for a replica. See `decode_value`.
     std::string value;
     std::vector<Tensor> tensors;

@@ -68,7 +68,9 @@ struct Survey::Whole final : ByteReader {
   TensorTraits traits;
   /// Mutable for `take_sharding`, to which a storage shows its reader as const.
   mutable Sharding sharding;
-  /// What every shard so far is also a shard of, if that is one tensor.
+  /// How many shards have been offered that are not empty, replicas too.
+  std::size_t offers = 0;
+  /// What each of those is also a shard of, if that is one tensor.
   Whole* original = nullptr;
   /// Set once it is in the tree: itself, or what it is tied to.
   std::weak_ptr<Whole> stored_as;
@@ -104,10 +106,13 @@ void Survey::add(std::uint32_t rank, WireReader& in) {
 
 void Survey::add_item(std::uint32_t rank, Offer::Item item, std::vector<Whole*>& numbered) {
   Node& node = node_at(item.path);
-  if (item.fingerprint != Digest()) {
-    node.is_disputed |= node.fingerprint != Digest() && node.fingerprint != item.fingerprint;
-    node.fingerprint = item.fingerprint;
-  }
+  const auto compare = [&](Digest& known, const Digest& given) {
+    if (given == Digest()) return;
+    node.is_disputed |= known != Digest() && known != given;
+    known = given;
+  };
+  compare(node.fingerprint, item.fingerprint);
+  compare(node.sample, item.sample);
   const bool is_first = !item.is_replica && node.encoded.empty();
   // Of a whole value that several ranks give, all is taken from one.
   const bool is_taken = is_first || (!item.is_replica && item.is_shard);
@@ -116,6 +121,11 @@ void Survey::add_item(std::uint32_t rank, Offer::Item item, std::vector<Whole*>&
     if (i == node.tensors.size()) node.tensors.push_back(std::make_shared<Whole>());
     Whole& whole = *numbered.emplace_back(node.tensors[i].get());
     const Offer::Tensor& shard = item.tensors[i];
+    const bool is_empty = Box(shard.box).size() == 0;
+    if (!is_empty) {
+      Whole* original = numbered.at(shard.original);
+      whole.original = whole.offers++ == 0 || whole.original == original ? original : nullptr;
+    }
     if (!is_taken) continue;
     if (is_first) {
       whole.shape = shard.shape;
@@ -126,9 +136,7 @@ void Survey::add_item(std::uint32_t rank, Offer::Item item, std::vector<Whole*>&
                               " on rank ", rank, ", and ", info(whole.sharding.dtype).name,
                               shape_text(whole.shape), " on another"));
     }
-    if (Box(shard.box).size() == 0) continue;
-    Whole* original = numbered.at(shard.original);
-    whole.original = whole.sharding.holders.empty() || whole.original == original ? original : nullptr;
+    if (is_empty) continue;
     whole.sharding.add({rank, static_cast<std::uint32_t>(numbered.size() - 1)}, shard.box);
   }
 }
@@ -140,8 +148,9 @@ std::optional<Value> Survey::value_of(const Node& node) {
       const std::shared_ptr<Whole>& whole = node.tensors.at(position);
       drop_repeats(whole->sharding);
       require_exact_cover(node.name, whole->sharding);
-      std::shared_ptr<Whole> stored =
-          whole->original != nullptr ? whole->original->stored_as.lock() : nullptr;
+      // Otherwise the original may come from a rank where it is not this tensor, and has other values.
+      const bool is_tied = whole->original != nullptr && whole->original->offers == whole->offers;
+      std::shared_ptr<Whole> stored = is_tied ? whole->original->stored_as.lock() : nullptr;
       // Plain tensors that differ from rank to rank may differ in shape too.
       if (!stored || stored->shape != whole->shape || stored->sharding.dtype != whole->sharding.dtype)
         stored = whole;

@@ -40,6 +40,7 @@ class Survey {
     std::string encoded;
     std::vector<std::shared_ptr<Whole>> tensors;
     Digest fingerprint;
+    Digest sample;
     bool is_disputed = false;
   };
 

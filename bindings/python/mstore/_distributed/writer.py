@@ -76,7 +76,8 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
     `expect` expects its own last version. A `checkpoint_id` replaces `name`.
 
     The tree is the state dict as DCP flattens it: dicts are plain, their keys are text, and empty ones are left out.
-    Ties are kept. Whatever is not sharded counts as the same on every rank, and a `LossWarning` says where it is not.
+    Ties are kept. Whatever is not sharded counts as the same on every rank, as in DCP, and a `LossWarning` says where
+    it is not. That compares a sample of each tensor: 1 MiB from all over it, or on a GPU its first 16 KiB.
 
     Ranks pass each other the parts of chunks that span them, over gloo, so GLOO_SOCKET_IFNAME applies. If one fails,
     all do, and gc frees what they wrote.
