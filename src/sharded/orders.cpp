@@ -1,6 +1,7 @@
 #include "sharded/orders.hpp"
 
 #include <algorithm>
+#include <deque>
 #include <map>
 
 namespace mstore::sharded {
@@ -13,20 +14,17 @@ class Scheduler {
  public:
   Scheduler(std::span<const Sharding> storages, const Shares& shares, std::uint32_t ranks)
       : storages_(storages), chunks_(shares.chunks), orders_(ranks), ranks_(ranks) {
-    // What needs no other rank comes last, when nobody has to wait for it.
-    std::vector<bool> needs_peers(chunks_.size());
-    for (std::size_t first = 0, end = 0; first < chunks_.size(); first = end) {
-      bool any = false;
+    for (std::uint32_t first = 0, end = 0; first < chunks_.size(); first = end) {
+      std::uint64_t bytes = 0;
+      bool needs_peers = false;
       for (end = first; end < chunks_.size() && chunks_[end].storage == chunks_[first].storage &&
                         chunks_[end].owner == chunks_[first].owner;
-           ++end)
-        any |= bytes_from_peers(chunks_[end]) > 0;
-      for (std::size_t i = first; i < end; ++i) needs_peers[i] = any;
-    }
-    for (const bool early : {true, false}) {
-      for (std::uint32_t i = 0; i < chunks_.size(); ++i) {
-        if (needs_peers[i] == early) orders_[chunks_[i].owner].numbers.push_back(i);
+           ++end) {
+        bytes += chunks_[end].shape.length();
+        needs_peers |= bytes_from_peers(chunks_[end]) > 0;
       }
+      Rank& rank = ranks_[chunks_[first].owner];
+      (needs_peers ? rank.joint_runs : rank.lone_runs).push_back({first, end, bytes});
     }
   }
 
@@ -34,14 +32,32 @@ class Scheduler {
     for (std::size_t round = 0; scheduled_ < chunks_.size(); ++round) {
       // Each in turn has the first claim on the senders.
       for (std::size_t i = 0; i < ranks_.size(); ++i) fill_round((round + i) % ranks_.size());
-      for (std::size_t rank = 0; rank < ranks_.size(); ++rank) close_round(rank);
+      const std::uint64_t longest = std::ranges::max_element(ranks_, {}, &Rank::stored)->stored;
+      for (std::size_t rank = 0; rank < ranks_.size(); ++rank) {
+        top_up(ranks_[rank], longest);
+        close_round(rank);
+      }
     }
     return std::move(orders_);
   }
 
  private:
+  /// Chunks of one storage that follow each other, and that one rank stores.
+  struct Run {
+    std::uint32_t first;
+    std::uint32_t end;
+    std::uint64_t bytes;
+  };
+
   struct Rank {
+    /// What is left of the run that it has begun.
+    Run current{};
+    /// Those that it has yet to begin. What needs no other rank comes last, when nobody has to wait for it.
+    std::deque<Run> joint_runs;
+    std::deque<Run> lone_runs;
+
     Orders::Round round;
+    std::uint64_t stored = 0;
     std::uint64_t sent = 0;
     std::uint64_t received = 0;
     /// Where its orders have the box of each storage and holder.
@@ -55,24 +71,41 @@ class Scheduler {
   }
 
   void fill_round(std::size_t owner) {
-    Orders& orders = orders_[owner];
-    for (std::uint64_t stored = 0;
-         stored < most_stored_in_a_round && orders.chunks.size() < orders.numbers.size();) {
-      const Shares::Chunk& chunk = chunks_[orders.numbers[orders.chunks.size()]];
+    Rank& rank = ranks_[owner];
+    while (rank.stored < most_stored_in_a_round) {
+      const bool is_between_runs = rank.current.first == rank.current.end;
+      std::deque<Run>& next = rank.joint_runs.empty() ? rank.lone_runs : rank.joint_runs;
+      if (is_between_runs && next.empty()) return;
+      const Shares::Chunk& chunk = chunks_[is_between_runs ? next.front().first : rank.current.first];
       const std::uint64_t incoming = bytes_from_peers(chunk);
       const auto is_busy = [&](const Shares::Piece& piece) {
         return piece.rank != owner && ranks_[piece.rank].sent + incoming > Orders::most_in_transit;
       };
-      if (ranks_[owner].received + incoming > Orders::most_in_transit ||
-          std::ranges::any_of(chunk.pieces, is_busy))
+      if (rank.received + incoming > Orders::most_in_transit || std::ranges::any_of(chunk.pieces, is_busy))
         return;
-      ranks_[owner].received += incoming;
-      stored += chunk.shape.length();
-      schedule(chunk);
+      if (is_between_runs) {
+        rank.current = next.front();
+        next.pop_front();
+      }
+      rank.received += incoming;
+      schedule(rank.current.first++);
     }
   }
 
-  void schedule(const Shares::Chunk& chunk) {
+  /// A rank that could receive no more would sit idle until the busiest has stored its `bytes`.
+  void top_up(Rank& rank, std::uint64_t bytes) {
+    if (rank.current.first < rank.current.end) return;
+    for (; !rank.lone_runs.empty() && rank.stored + rank.lone_runs.front().bytes <= bytes;
+         rank.lone_runs.pop_front()) {
+      const Run& run = rank.lone_runs.front();
+      for (std::uint32_t number = run.first; number < run.end; ++number) schedule(number);
+    }
+  }
+
+  void schedule(std::uint32_t number) {
+    const Shares::Chunk& chunk = chunks_[number];
+    orders_[chunk.owner].numbers.push_back(number);
+    ranks_[chunk.owner].stored += chunk.shape.length();
     const Sharding& sharding = storages_[chunk.storage];
     orders_[chunk.owner].chunks.push_back({chunk.shape, static_cast<std::uint32_t>(chunk.pieces.size()),
                                            static_cast<std::uint32_t>(sharding.dtype)});
@@ -109,7 +142,7 @@ class Scheduler {
     if (rounds.empty() || rank.sent + rank.received > 0) rounds.push_back({rank.round.sends, 0});
     rounds.back().chunks += rank.round.chunks;
     rank.round = {};
-    rank.sent = rank.received = 0;
+    rank.stored = rank.sent = rank.received = 0;
   }
 
   const std::span<const Sharding> storages_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iostream>
+#include <numeric>
 
 #include "arena/budget.hpp"
 #include "sharded/orders.hpp"
@@ -137,6 +138,24 @@ TEST(ShardPlan, TheCoordinatorTakesOnlyItsShareOfTheSeams) {
     EXPECT_LE(forecast.received[0], forecast.bytes / 6) << rows;
     EXPECT_LE(std::ranges::max(forecast.stored), forecast.bytes * 2 / 5) << rows;
   }
+}
+
+TEST(ShardPlan, TwoRanksHardlyWaitForEachOther) {
+  // To even out the work, one rank takes whole tensors, and can receive too few of those to fill a round.
+  const std::vector storages(300, cut_evenly({1747, 512}, 2));
+  const std::vector<Orders> orders = draw_up_orders(storages, Shares::deal(storages, 2, {}), 2);
+  ASSERT_EQ(orders[0].rounds.size(), orders[1].rounds.size());
+  std::vector<std::uint64_t> busiest(orders[0].rounds.size());
+  for (const Orders& own : orders) {
+    auto chunk = own.chunks.begin();
+    for (std::size_t i = 0; i < busiest.size(); ++i) {
+      std::uint64_t stored = 0;
+      for (const auto end = chunk + own.rounds[i].chunks; chunk != end; ++chunk)
+        stored += chunk->shape.length();
+      busiest[i] = std::max(busiest[i], stored);
+    }
+  }
+  EXPECT_LE(std::reduce(busiest.begin(), busiest.end()), 300 * storages[0].size * 52 / 100);
 }
 
 TEST(ShardPlan, ColumnsAreSharedOutInLongRuns) {
