@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "formats/io/json.hpp"
 #include "formats/io/refusal.hpp"
 #include "formats/zip/archive.hpp"
 
@@ -76,7 +77,20 @@ std::optional<std::string> failed_download(Stretch bytes) {
   return {};
 }
 
+std::optional<std::string> pointer_to_version(Stretch bytes) {
+  constexpr std::uint64_t longest = 64 << 10;
+  if (bytes.size() > longest || !bytes.starts_with(R"({"mstore": ")")) return {};
+  try {
+    const Value fields = parse_json(bytes.read(), "");
+    return cat("it only points to ", quote(fields["mstore"].as<std::string>()),
+               ", in the store that the trainer saved to; load, export or copy that version");
+  } catch (const FormatError&) {
+    return {};
+  }
+}
+
 std::optional<std::string> other_kind_of_file(Stretch bytes) {
+  if (std::optional<std::string> answer = pointer_to_version(bytes)) return answer;
   for (const KnownMagic& known : known_magics) {
     if (bytes.size() > known.offset && bytes.substr(known.offset).starts_with(known.magic))
       return std::string(known.answer);

@@ -11,6 +11,9 @@ namespace mstore {
 /// What is left where a model failed to arrive.
 std::optional<std::string> failed_download(Stretch bytes);
 
+/// What mstore's trainers leave where their library expects a checkpoint.
+std::optional<std::string> pointer_to_version(Stretch bytes);
+
 /// A sound file of a kind that mstore does not read.
 std::optional<std::string> other_kind_of_file(Stretch bytes);
 

@@ -1,4 +1,5 @@
 sources = files(
+  'dcp/absent_ranks.cpp',
   'dcp/metadata.cpp',
   'dcp/mosaic.cpp',
   'dcp/nesting.cpp',

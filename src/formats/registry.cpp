@@ -93,7 +93,8 @@ Contents read_shard(const InputFile& input, Inputs& inputs) {
 }
 
 Contents read_foreign(const InputFile& input, Inputs& inputs) {
-  const bool is_index = looks_like_json(input.bytes()) && format_of(input.bytes()) == nullptr;
+  const bool is_index = looks_like_json(input.bytes()) && format_of(input.bytes()) == nullptr &&
+                        !pointer_to_version(input.bytes());
   return is_index ? read_sharded(input, inputs) : read_shard(input, inputs);
 }
 

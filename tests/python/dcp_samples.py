@@ -107,10 +107,13 @@ def run_rank(rank, folder):
     save(tree, folder / "plain", thread_count=2)
     save(tree, folder / "inner_safetensors", serialization_format=SerializationFormat.SAFETENSORS)
     dcp.save(tree | {"rank": rank}, checkpoint_id=folder / "no_collectives", use_collectives=False)
+    dcp.save({str(rank): rank}, checkpoint_id=folder / "stages", use_collectives=False)
 
     shards = {"writer": dcp.HuggingFaceStorageWriter, "save_distributed": True}
     save(tensors, folder / "shards", **shards)
     save(tensors | {"step": 7}, folder / "shards_and_a_value", **shards)
+    save({"model.embed_tokens.weight": tensors["rows"]}, folder / "by_rows", **shards)
+    save({"rows": tensors["rows"]}, folder / "overwritten", dcp.HuggingFaceStorageWriter)
     halves = {name: 1 + i % 2 for i, name in enumerate(tensors)}
     save(tensors, folder / "shards_in_halves", fqn_to_index_mapping=halves, **shards)
     save({"rows": tensors["rows"]}, folder / "consolidated", enable_consolidation=True, **shards)

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import json
 import os
 import pickle
 import random
@@ -24,8 +25,9 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 import mstore
 
 # ruff: noqa: F811
-pytestmark = pytest.mark.filterwarnings("error::mstore.LossWarning", "ignore:torch.distributed is")
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 every_mode = pytest.mark.parametrize("mode", ["private", "copy"])
+uncounted = pytest.mark.filterwarnings("ignore:.*do not say how many saved it")
 SHARD = "shard-{:05}-model-00001-of-00001.safetensors"
 WEIGHT = torch.arange(24.0).reshape(4, 6)
 
@@ -103,6 +105,14 @@ def test_ranks_that_each_wrote_their_own_metadata(copied):
         (folder / f"__{rank}.metadata").unlink()
         with pytest.raises(mstore.FormatError, match=f"lacks '__{rank}.metadata'"):
             mstore.open_file(folder)
+
+
+def test_ranks_with_keys_of_their_own_are_counted(copied):
+    folder = copied("stages")
+    for path in folder.glob("__3*"):
+        path.unlink()
+    with pytest.warns(mstore.LossWarning, match="has the files of 3 ranks"):
+        assert mstore.load_file(folder) == {"0": 0, "1": 1, "2": 2}
 
 
 def test_values_dtypes_and_layouts(folder, tmp_path):
@@ -354,6 +364,7 @@ def test_a_lone_file_of_pieces_is_named(folder, other):
 
 @every_mode
 @pytest.mark.parametrize("name", ["shards", "shards_in_halves"])
+@uncounted
 @pytest.mark.filterwarnings("ignore:.*shards, not 2 for each of 4 ranks")
 def test_safetensors_shards_give_whole_tensors(from_ranks, name, mode):
     model = mstore.open_file(from_ranks / name, framework="torch", mode=mode)
@@ -361,6 +372,7 @@ def test_safetensors_shards_give_whole_tensors(from_ranks, name, mode):
     assert model.metadata == {"format": "pt"}
 
 
+@uncounted
 def test_shards_and_their_files_become_a_folder_that_others_load(copied, store, tmp_path):
     (copied("shards") / "config.json").write_text("{}")
     store.export_model(store.import_model(tmp_path / "shards", "m"), tmp_path / "out", format="folder")
@@ -368,6 +380,7 @@ def test_shards_and_their_files_become_a_folder_that_others_load(copied, store, 
     assert_same(in_key_order(safetensors.torch.load_file(tmp_path / "out/model.safetensors")), in_key_order(wholes()))
 
 
+@uncounted
 def test_values_whose_names_the_writer_lost_hide_no_tensor(from_ranks):
     with pytest.warns(mstore.LossWarning, match="whose names torch did not record; left out: 1"):
         assert_same(mstore.load_file(from_ranks / "shards_and_a_value", framework="torch"), in_key_order(wholes()))
@@ -405,10 +418,44 @@ def test_some_of_the_shards_are_not_taken_for_all(copied, store):
         store.import_model(folder, "m")
 
 
+def test_the_last_ranks_are_never_missing_in_silence(copied, store):
+    folder = copied("by_rows")
+    config, index = folder / "config.json", folder / "model.safetensors.index.json"
+    config.write_text('{"vocab_size": 8}')
+    with pytest.warns(mstore.LossWarning, match="has the files of 4 ranks .* check that number"):
+        assert_same(mstore.load_file(folder, framework="torch"), {"model.embed_tokens.weight": wholes()["rows"]})
+
+    (folder / SHARD.format(4)).unlink()
+    with pytest.raises(mstore.FormatError, match=r"have 6 rows of 'model.embed_tokens.weight', .* vocab_size of 8"):
+        store.import_model(folder, "m")
+    with pytest.warns(mstore.LossWarning, match="has the files of 3 ranks"):
+        store.import_model(folder, "m", exclude="config.json")
+    for text in "[]", "{", '{"vocab_size": null}':
+        config.write_text(text)
+        with pytest.warns(mstore.LossWarning, match="has the files of 3 ranks"):
+            mstore.open_file(folder)
+
+    names = "model.embed_tokens.weight", "lm_head.weight"
+    index.write_text(json.dumps({"weight_map": dict.fromkeys(names, "model-00001-of-00001.safetensors")}))
+    with pytest.warns(mstore.LossWarning) as caught:
+        mstore.open_file(folder)
+    assert "lack 'lm_head.weight', which" in str(caught[0].message)
+
+
+def test_a_file_that_every_rank_overwrote_is_refused(copied, folder):
+    # Any rank may have come last. The first one's piece looks like a whole tensor.
+    overwritten, name = copied("overwritten"), "model-00001-of-00001.safetensors"
+    save({"rows": wholes()["rows"][:2]}, folder, dcp.HuggingFaceStorageWriter)
+    assert mstore.open_file(folder)["rows"].shape == (2, 3)
+    shutil.copy(folder / name, overwritten / name)
+    with pytest.raises(mstore.FormatError, match=r"counts 96 bytes, and its files hold 24, .* save_distributed=True"):
+        mstore.open_file(overwritten)
+
+
 def test_one_ranks_several_shards_are_named(folder):
     options = {"save_distributed": True, "fqn_to_index_mapping": {"a": 1, "b": 2}}
     save({"a": WEIGHT, "b": WEIGHT + 1}, folder, dcp.HuggingFaceStorageWriter, **options)
-    with pytest.warns(mstore.LossWarning, match="only the first rank's shards"):
+    with pytest.warns(mstore.LossWarning, match="has the files of 1 rank of"):
         assert list(mstore.open_file(folder)) == ["a", "b"]
 
 
@@ -418,6 +465,7 @@ def published(hub, folder):
 
 
 @pytest.mark.parametrize("name", ["plain", "shards"])
+@uncounted
 def test_from_the_hub(from_ranks, hub, store, name):
     source = published(hub, from_ranks / name)
     assert_same(store.load(store.import_model(source, "m")), mstore.load_file(from_ranks / name))

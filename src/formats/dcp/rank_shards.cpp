@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <charconv>
 #include <map>
-#include <set>
 
 #include "base/report.hpp"
 #include "formats/dcp/part_files.hpp"
@@ -17,8 +16,6 @@
 
 namespace mstore::dcp {
 namespace {
-
-constexpr const char* sharding_key = "DCP_SHARDING_INFO";
 
 /// By name. Empty if the file does not give them.
 std::optional<std::map<std::string, Dims>> saved_offsets(const Dict& metadata, const std::string& path) {
@@ -54,26 +51,6 @@ Dims extent_of(const std::string& name, const std::vector<Piece>& pieces) {
     }
   }
   return shape;
-}
-
-/// A missing file leaves no gap if it held the ends of tensors, or the whole of them.
-void warn_of_absent_files(const std::vector<std::string>& paths) {
-  std::map<std::uint64_t, std::set<std::uint64_t>> ranks_by_file;
-  RankShardName last;
-  for (const std::string& path : paths) {
-    const RankShardName name = RankShardName::of(path).value();
-    ranks_by_file[name.file].insert(name.rank);
-    if (name.rank > last.rank) last = name;
-  }
-  const bool complete =
-      ranks_by_file.size() == last.files &&
-      std::ranges::all_of(ranks_by_file, [&](const auto& file) { return file.second.size() == last.rank; });
-  if (complete && last.rank > 1) return;
-  report_warning(
-      cat(quote(os::parent_of(paths[0])), " has ",
-          complete ? "only the first rank's shards of a torch.distributed.checkpoint"
-                   : cat(paths.size(), " shards, not ", last.files, " for each of ", last.rank, " ranks"),
-          "; unless no other had anything to hold, tensors or their ends are missing"));
 }
 
 }  // namespace
@@ -127,7 +104,7 @@ RankShard read_pieces(const InputFile& input, std::uint64_t start) {
   return shard;
 }
 
-Contents read_rank_shards(const std::vector<std::string>& paths, Inputs& inputs) {
+Contents read_rank_shards(const std::vector<std::string>& paths, const Witnesses& witnesses, Inputs& inputs) {
   Contents whole{"safetensors", Dict(), {}};
   // By name, since which rank wrote a tensor is chance.
   std::map<std::string, std::vector<Piece>> pieces;
@@ -147,7 +124,7 @@ Contents read_rank_shards(const std::vector<std::string>& paths, Inputs& inputs)
     }
   });
   joiner.report(paths[0], "the lowest rank's are read");
-  warn_of_absent_files(paths);
+  report_absent_ranks(paths, whole.tree.as<Dict>(), witnesses);
   return whole;
 }
 

@@ -52,6 +52,10 @@ class CheckpointReader {
     joiner_.report(input_.path(),
                    "its own are read, or else the lowest rank's; name another rank's metadata "
                    "for that one's");
+    // Shapes show a missing piece, but not a missing rank's own keys, such as a later stage's of a pipeline.
+    if (std::ranges::any_of(items_,
+                            [&](const std::vector<Item>& own) { return own.size() < entries_.size(); }))
+      warn_of_uncounted_ranks(folder_, items_.size());
     Contents contents = saves_.contents("dcp", tree.finish(), folder_);
     contents.checksummed &= !has_safetensors_;
     return contents;

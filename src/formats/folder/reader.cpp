@@ -12,6 +12,7 @@
 #include "formats/folder/shard_index.hpp"
 #include "formats/folder/weight_choice.hpp"
 #include "formats/folder/weight_files.hpp"
+#include "formats/impostors.hpp"
 #include "formats/mxnet/checkpoint.hpp"
 #include "formats/registry.hpp"
 #include "tree/names.hpp"
@@ -87,7 +88,7 @@ class FolderReader {
       throw FormatError(cat(quote(root_), " holds no weights that mstore reads",
                             filter_.is_narrowed() ? " among the files selected" : "",
                             skipped_.empty() ? "" : "; it has ", quote_some(skipped_),
-                            first_refusal_.empty() ? hint_of_unusual_name() : first_refusal_));
+                            first_refusal_.empty() ? hint_of_whereabouts() : first_refusal_));
     }
     std::set<std::string> used;
     for (const InputFile& input : inputs_.files()) used.insert(input.path().substr(root_.size() + 1));
@@ -204,10 +205,14 @@ class FolderReader {
     return false;
   }
 
-  /// Only their extensions mark weights, and some go by others, as "model_best.pth.tar" does.
-  std::string hint_of_unusual_name() const {
+  /// Only their extensions mark weights, and some go by others, as "model_best.pth.tar" does. A trainer's may
+  /// be in a store.
+  std::string hint_of_whereabouts() const {
     for (const auto& [name, file] : attached_) {
-      if (format_of(InputFile(os::File::open(path_of(name))).bytes()) != nullptr)
+      const InputFile input(os::File::open(path_of(name)));
+      if (const std::optional<std::string> answer = pointer_to_version(input.bytes()))
+        return cat("; as for ", quote(name), ", ", *answer);
+      if (format_of(input.bytes()) != nullptr)
         return cat("; ", quote(name), " is a model with an unusual extension, so name the file itself");
     }
     return "";
@@ -345,7 +350,11 @@ class FolderReader {
     }
     std::vector<std::string> paths;
     for (const std::string& shard : shards) paths.push_back(path_of(shard));
-    Contents part = dcp::read_rank_shards(paths, inputs_);
+    const auto beside = [&](const char* name) {
+      return taken_.contains(prefix + name) ? view_.read(prefix + name) : std::string();
+    };
+    Contents part = dcp::read_rank_shards(
+        paths, {beside(dcp::Witnesses::config_name), beside(dcp::Witnesses::index_name)}, inputs_);
     return adopt(prefix, std::string(FolderLayout::usual_file), part);
   }
 

@@ -7,6 +7,7 @@
 
 #include "base/report.hpp"
 #include "base/text.hpp"
+#include "formats/dcp/absent_ranks.hpp"
 #include "formats/folder/weight_files.hpp"
 #include "formats/io/json.hpp"
 #include "formats/registry.hpp"
@@ -50,6 +51,7 @@ class ShardJoiner {
       }
     }
     if (tree.members.empty()) index_.fail("its shards hold no tensors; download them again");
+    if (absent_.empty()) dcp::require_indexed_size(index_, whole_);
     warn_of("lists tensors that no shard holds", absent_);
     warn_of("omits or misplaces tensors, which are read from where they are", misplaced_);
     warn_of("has shards that repeat tensors, of which the last shard's are read", repeated_);
