@@ -38,7 +38,7 @@ struct CheckpointerOptions {
 /// been moved from can only be assigned to or destroyed.
 class MSTORE_API Checkpointer {
  public:
-  /// Writes nothing, and does not ask the remote.
+  /// Writes nothing. It asks the remote once: a refusal, as of a wrong key, is thrown, and an outage warns.
   Checkpointer(const Store& store, const std::string& name, const CheckpointerOptions& options = {});
   Checkpointer(Checkpointer&&) noexcept;
   Checkpointer& operator=(Checkpointer&&) noexcept;

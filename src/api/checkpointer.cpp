@@ -26,6 +26,7 @@ class Checkpointer::State {
         history_(store_.path(), name_) {
     if (keep_ == 0U) throw ArgumentError("'keep' is 0, which would prune every checkpoint; give 1 or more");
     if (options.remote) backup_.emplace(store_.path(), name_, RemoteAccess::shared_client(*options.remote));
+    if (backup_) check_remote();
     workers_.start([this] { run_saver(); });
     if (backup_) workers_.start([this] { run_pusher(); });
   }
@@ -270,6 +271,23 @@ class Checkpointer::State {
     }
   }
 
+  void warn_of_outage(const Error& error) {
+    if (std::exchange(has_warned_of_outage_, true)) return;
+    report_warning(
+        cat("cannot push ", quote(name_), " to ", quote(backup_->location()),
+            " for now, and will keep trying; until then its checkpoints stay in the store: ", error.what()));
+  }
+
+  /// A mistake shows now, and not after the first checkpoint, hours later.
+  void check_remote() {
+    try {
+      backup_->reach();
+    } catch (const Error& error) {
+      if (!backup_->may_pass(error)) throw;
+      warn_of_outage(error);
+    }
+  }
+
   /// Returns the outage that stopped it, if one did.
   std::optional<RemoteError> push_all() {
     try {
@@ -283,11 +301,7 @@ class Checkpointer::State {
       return {};
     } catch (const Error& error) {
       if (!backup_->may_pass(error)) throw;
-      if (!std::exchange(has_warned_of_outage_, true)) {
-        report_warning(cat(
-            "cannot push ", quote(name_), " to ", quote(backup_->location()),
-            " for now, and will keep trying; until then its checkpoints stay in the store: ", error.what()));
-      }
+      warn_of_outage(error);
       const auto* answer = dynamic_cast<const RemoteError*>(&error);
       return answer != nullptr ? *answer : RemoteError(error.what());
     }
@@ -311,7 +325,7 @@ class Checkpointer::State {
   // The saver's alone.
   bool has_garbage_ = false;
   bool was_gc_put_off_ = false;
-  // The pusher's alone.
+  // The pusher's alone, once it has started.
   bool has_warned_of_outage_ = false;
 
   // Guarded by the workers' lock.

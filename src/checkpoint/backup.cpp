@@ -82,6 +82,11 @@ remote::RemoteHistory Backup::look(const net::Call& call, const StoreDirectory& 
   }
 }
 
+void Backup::reach() {
+  const net::Call call = net::Call().in_a_hurry();
+  look(call, StoreDirectory(store_path_, call.context()));
+}
+
 void Backup::accept(std::uint64_t remote_counter) {
   const auto standing = standing_.lock();
   standing->remote_counter = std::max(standing->remote_counter, remote_counter);

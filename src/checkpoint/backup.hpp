@@ -26,6 +26,8 @@ class Backup {
   Standing standing() { return *standing_.lock(); }
   const std::string& location() const { return client_->location(); }
 
+  /// Asks the remote once, and soon gives up. Throws whatever stands in the way of reading it.
+  void reach();
   /// Pushes the oldest version that the remote lacks. False if there was nothing left to look at. Throws
   /// `ConflictError` if another job has pushed.
   bool push_next();

@@ -93,8 +93,8 @@ def test_an_outage_delays_the_push_and_the_pruning_but_no_save(store, remote, ou
 
 def test_a_stalled_remote_holds_up_no_save(store, s3, proxy):
     flowing = threading.Event()
-    proxy.fault = lambda _: flowing.wait(60) and None
     with mstore.Checkpointer(store, "run", keep=1, remote=s3) as saver:
+        proxy.fault = lambda _: flowing.wait(60) and None
         save(saver, *"abc")
         assert labels(store) == dict(enumerate("abc", 1)) and not flowing.is_set()
         flowing.set()
@@ -182,11 +182,22 @@ def test_of_two_runs_that_have_parted_the_later_goes_on(store, other_host, remot
 
 def test_in_an_outage_latest_gives_what_the_host_has_but_never_none(store, other_host, remote, outage):
     store.push(remote, last := store.save("run", {}))
+    old, new = (mstore.Checkpointer(host, "run", remote=remote) for host in (store, other_host))
     with outage():
         with pytest.warns(mstore.LossWarning, match="cannot be asked for a newer"):
-            assert mstore.Checkpointer(store, "run", remote=remote).latest() == last
+            assert old.latest() == last
         with pytest.raises((mstore.RemoteError, OSError)):
-            mstore.Checkpointer(other_host, "run", remote=remote).latest()
+            new.latest()
+
+
+def test_an_outage_at_the_start_warns_once_and_stops_nothing(store, remote, outage):
+    with outage():
+        with pytest.warns(mstore.LossWarning, match="will keep trying"):
+            saver = mstore.Checkpointer(store, "run", remote=remote)
+        save(saver, "a")
+        assert not saver.wait()
+    saver.close()
+    assert labels(remote) == {1: "a"}
 
 
 def test_a_job_on_another_host_is_a_conflict_and_loses_nothing(store, other_host, remote):
@@ -231,10 +242,23 @@ def test_a_disk_that_is_no_longer_mounted_gets_no_new_remote(store, tmp_path):
     assert labels(mstore.Remote(tmp_path / "remote")) == {1: "a", 2: "b"}
 
 
-def test_a_remote_that_cannot_work_is_an_error_and_no_outage(store, s3, served_folder, monkeypatch):
-    with pytest.raises(mstore.Error, match="read"):
-        mstore.Checkpointer(store, "run", remote=served_folder.url)
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "mistyped")
+def test_a_remote_that_cannot_work_is_an_error_at_the_start(store, other_host, s3, served_folder, setenv):
+    def refusal(remote):
+        with pytest.raises(mstore.Error) as raised:
+            mstore.Checkpointer(store, "run", remote=remote)
+        return raised.value
+
+    other_host.save("m", {})
+    assert "read" in str(refusal(served_folder.url)) and "is a store" in str(refusal(other_host.path))
+    assert refusal("s3://mistyped/runs").code == "NoSuchBucket"
+    setenv(AWS_SECRET_ACCESS_KEY="mistyped")
+    assert refusal(s3).status == 403
+    setenv(AWS_ACCESS_KEY_ID=None, AWS_SECRET_ACCESS_KEY=None)
+    assert refusal(s3).status == 403 and not os.path.exists(store.path)
+
+
+def test_keys_that_stop_working_before_the_first_push_are_an_error_and_no_outage(store, s3, proxy):
     with pytest.raises(mstore.RemoteError) as raised, mstore.Checkpointer(store, "run", remote=s3) as saver:
+        proxy.fault = lambda _: servers.s3_error(403, "AccessDenied")
         saver.save([np.ones(3)])
     assert raised.value.status == 403 and "but not in" not in str(raised.value) and store.resolve("run").number == 1

@@ -13,6 +13,7 @@ import forked_jobs
 import lightning
 import omegaconf
 import pytest
+import servers
 import torch
 import toy_lightning
 from forked_jobs import KILLED, die_at, same
@@ -327,6 +328,23 @@ def test_a_strategy_that_passes_the_plugin_by_is_refused(store, folder):
             RandomStates().setup(argparse.Namespace(strategy=strategy), None, "fit")
 
     in_a_job(work)
+
+
+def test_a_wrong_bucket_shows_at_the_start_and_a_later_refusal_loses_no_checkpoint(store, folder, s3, proxy):
+    with pytest.raises(mstore.RemoteError, match="NoSuchBucket"):
+        CheckpointIO(store, "run", remote="s3://mistyped/runs")
+    plugin = CheckpointIO(store, "run", remote=s3, background=True)
+    proxy.fault = lambda _: servers.s3_error(403, "AccessDenied")
+    with pytest.raises(mstore.RemoteError, match="AccessDenied"):
+        plugin.save_checkpoint({"step": 1}, folder / "a.ckpt")
+    assert plugin.load_checkpoint(folder / "a.ckpt") == {"step": 1}
+
+
+def test_a_checkpoints_file_says_where_its_weights_are(store, folder):
+    CheckpointIO(store, "run").save_checkpoint({"step": 1}, folder / "a.ckpt")
+    for source in folder / "a.ckpt", folder:
+        with pytest.raises(mstore.FormatError, match=f"only points to 'run@{store.resolve('run').id}'"):
+            mstore.open_file(source)
 
 
 def test_mistakes_are_named(store, folder):

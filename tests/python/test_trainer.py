@@ -123,6 +123,8 @@ def test_a_checkpoint_is_served_and_exported_as_a_model(ours, store, tmp_path):
     assert same(dict(served.state_dict()), result["weights"])
     assert mstore.transformers.load_tokenizer(store, "run").tokenize("a cat") == ["a", "cat"]
 
+    with pytest.raises(mstore.FormatError, match=f"holds no weights.* points to 'run@{store.resolve('run').id}'"):
+        store.import_model(tmp_path / "out/checkpoint-7", "m")
     store.export_model("run", tmp_path / "export")
     exported, report = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "export", output_loading_info=True)
     assert not any(report.values()) and torch.equal(exported(TOKENS).logits, served(TOKENS).logits)
@@ -485,6 +487,8 @@ def test_mistakes_are_refused_or_warned_of(ours, store, tmp_path):
             Trainer(toy_training.model(), deepspeed, store=store, name="run")
         with pytest.raises(mstore.ArgumentError, match="cannot be a"):
             make(name="a:b")
+        with pytest.raises(mstore.FormatError, match="is a file, and a remote is"):
+            make(remote=__file__)
         with pytest.raises(ValueError, match="no checkpoint of 'run'"):
             make().train(True)
         assert make().latest_checkpoint() is None

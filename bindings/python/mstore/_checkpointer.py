@@ -132,6 +132,7 @@ class Checkpointer:
 
     `keep` prunes the store to that many versions and the tagged ones. `remote` gets every version, with its tags,
     before that can be pruned, and is never pruned itself. An outage gives a warning, and only delays the push.
+    The constructor asks the remote once, so that a wrong bucket or key raises at the start.
 
     `direct` keeps checkpoints out of the page cache, as for `Store.save`, and takes less CPU time. But what has not
     changed, such as a frozen base, is then read from the disk at every save, and so is what a push sends.

@@ -98,8 +98,8 @@ The name is this job's alone: a second job gets an C<MStore::ConflictError>. A f
 =head2 new
 
 C<keep> prunes the store to that many versions and the tagged ones. C<remote> gets every version before that can be
-pruned, and is never pruned itself. An outage gives a warning, and only delays the push. C<direct> is as for
-L<MStore::Store/save>.
+pruned, and is never pruned itself. An outage gives a warning, and only delays the push; a wrong bucket or key dies
+here. C<direct> is as for L<MStore::Store/save>.
 
 =head2 save
 

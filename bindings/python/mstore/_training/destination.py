@@ -10,6 +10,7 @@ from mstore._loader import Types
 from mstore._native import PathLike
 from mstore._remote import Remote, as_remote
 from mstore._store import Store, require_store
+from mstore._training import ranks
 from mstore._version import Ref, Version
 
 
@@ -25,6 +26,9 @@ class Destination:
         """A mistake shows now, and not at the first checkpoint, hours later."""
         made = Destination(require_store(store), name, None if remote is None else as_remote(remote), bool(background))
         made.versions()
+        # Only the first rank pushes.
+        if made.remote is not None and ranks.rank() == 0:
+            Checkpointer(made.store, name, remote=made.remote).close()
         return made
 
     def versions(self) -> list[Version]:

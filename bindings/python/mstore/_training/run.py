@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from mstore._checkpointer import Checkpointer
-from mstore._errors import ConflictError, NotFoundError
+from mstore._errors import ConflictError, NotFoundError, RemoteError
 from mstore._native import native
 from mstore._training.destination import Destination
 from mstore._version import Version
@@ -87,12 +87,22 @@ class Run:
         self.wait()
         to = self._to
         parts: dict[str, Any] = {"metadata": checkpoint.metadata, "files": checkpoint.files, "tags": checkpoint.tags}
-        if to.remote is None and not to.background:
+
+        def save_in_place() -> None:
             version = to.store.save(to.name, checkpoint.tree, expect=self.newest, **parts)
             self.follow(lambda: version, checkpoint.committed)
+
+        if to.remote is None and not to.background:
+            save_in_place()
             return
         if self._saver is None:
-            self._saver = Checkpointer(to.store, to.name, remote=to.remote)
+            try:
+                self._saver = Checkpointer(to.store, to.name, remote=to.remote)
+            except RemoteError:
+                # Its keys may have expired since the start. That ends the run, but need not lose its work.
+                save_in_place()
+                self.wait()
+                raise
         self.follow(self._saver.save(checkpoint.tree, **parts).result, checkpoint.committed)
 
     def follow(self, outcome: Callable[[], Version], committed: Callable[[Version], None]) -> None:
