@@ -4,6 +4,7 @@
 #include <new>
 
 #include "base/arithmetic.hpp"
+#include "base/text.hpp"
 #include "checkpoint/streaming_copy.hpp"
 #include "device/download.hpp"
 #include "os/context.hpp"

@@ -1,6 +1,7 @@
 #include "formats/folder/weight_files.hpp"
 
 #include <algorithm>
+#include <cctype>
 #include <charconv>
 
 #include "base/text.hpp"
