@@ -20,6 +20,18 @@ _LARGEST_INLINE = 1024
 _PROTOBUF_LIMIT = 2**31 - 1
 #: Types whose elements share bytes. They are stored as those bytes.
 _PACKED = ("int2", "uint2", "int4", "uint4", "float4_", "float6_")
+#: The types that NumPy lacks, by number. Before 1.19 onnx calls them float32 or int8, or does not know them.
+_BEYOND_NUMPY = {
+    16: "bfloat16",
+    17: "float8_e4m3fn",
+    18: "float8_e4m3fnuz",
+    19: "float8_e5m2",
+    20: "float8_e5m2fnuz",
+    21: "uint4",
+    22: "int4",
+    23: "float4_e2m1fn",
+    24: "float8_e8m0fnu",
+}
 
 
 def session(
@@ -149,6 +161,8 @@ def _all_in(message: Any, kind: type) -> Iterator[Any]:
 
 
 def _dtype_name(tensor: Any) -> str:
+    if tensor.data_type in _BEYOND_NUMPY:
+        return _BEYOND_NUMPY[tensor.data_type]
     try:
         return str(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).name)
     except KeyError:

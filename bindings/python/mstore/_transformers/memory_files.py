@@ -1,5 +1,6 @@
 """Files that transformers can open, with no folder: nothing needs to be writable, and nothing can be left behind."""
 
+import ctypes
 import os
 import weakref
 from collections.abc import Mapping
@@ -10,6 +11,16 @@ from transformers.utils import hub
 
 #: It means the same in a forked child.
 _DESCRIPTORS = "/proc/self/fd"
+_MFD_CLOEXEC = 1
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _memory_descriptor() -> int:
+    """A Python that was built for an old C library, as conda's is, has no `os.memfd_create`."""
+    descriptor: int = _libc.memfd_create(b"mstore", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    return descriptor
 
 
 class MemoryFile(str):
@@ -21,7 +32,7 @@ class MemoryFile(str):
     name: str
 
     def __new__(cls, name: str, data: bytes) -> "MemoryFile":
-        descriptor = os.memfd_create("mstore")
+        descriptor = _memory_descriptor()
         path = super().__new__(cls, f"{_DESCRIPTORS}/{descriptor}")
         weakref.finalize(path, os.close, descriptor).atexit = False
         path.name = name

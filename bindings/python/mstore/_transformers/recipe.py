@@ -3,6 +3,7 @@
 schema/conventions.md has the format, and src/formats/io/checkpoint_names.cpp follows it.
 """
 
+import copy
 import json
 from collections import defaultdict
 from collections.abc import Mapping
@@ -28,6 +29,10 @@ def recipe_for(model: Any, tensors: Mapping[str, Any], buffers: list[str]) -> di
     written = {name: tensor for name, tensor in tensors.items() if name not in omitted}
     tied = _ties(model, written)
     recipe = {"omitted": omitted, "tied": tied, "renamed": {}, "shapes": {}, "built": {}}
+    if (used := getattr(model, "_weight_conversions", None)) is not None:
+        usual = get_model_conversion_mapping(model, add_legacy=False)
+        if used or usual:
+            recipe["conversions"] = [_signature(conversion) for conversion in used]
     try:
         recipe |= _conversion(model, {name: tensor for name, tensor in written.items() if name not in tied})
     except (NotImplementedError, RuntimeError, ValueError) as error:
@@ -35,10 +40,6 @@ def recipe_for(model: Any, tensors: Mapping[str, Any], buffers: list[str]) -> di
             f"mstore cannot follow how transformers lays out a {type(model).__name__} ({error}), so an export will "
             "have its in-memory names; for the checkpoint's, load it and call its own save_pretrained"
         )
-    if (used := getattr(model, "_weight_conversions", None)) is not None:
-        usual = get_model_conversion_mapping(model, add_legacy=False)
-        if used or usual:
-            recipe["conversions"] = [_signature(conversion) for conversion in used]
     return recipe
 
 
@@ -52,7 +53,9 @@ def conversions_of(model: Any) -> list[Any] | None:
     """Those that its load made, if it was loaded. torchao's is left out, since flattening has undone it."""
     if (used := getattr(model, "_weight_conversions", None)) is None:
         return None
-    return [each for each in used if not any("TorchAo" in type(op).__name__ for op in getattr(each, "operations", ()))]
+    kept = [each for each in used if not any("TorchAo" in type(op).__name__ for op in getattr(each, "operations", ()))]
+    # Early releases of transformers 5 change a conversion's patterns as they reverse it.
+    return copy.deepcopy(kept)
 
 
 def recall_conversions(model: Any, folder: Folder) -> None:

@@ -79,7 +79,11 @@ def skeleton_of(model: Any, config: Any) -> Any:
     """None for a class that needs more than a configuration."""
     try:
         with torch.device("meta"), torch.random.fork_rng(devices=()):
-            return type(model)(copy.deepcopy(config))
+            skeleton = type(model)(copy.deepcopy(config))
+            # Early releases of transformers 5 tie nothing on the meta device.
+            if getattr(skeleton, "all_tied_weights_keys", None):
+                skeleton.tie_weights(recompute_mapping=False)
+            return skeleton
     except (TypeError, NotImplementedError, RuntimeError):
         return None
 

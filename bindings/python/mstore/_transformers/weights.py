@@ -128,7 +128,8 @@ def _on_devices(tensors: Mapping[str, Any], model: Any, settings: Any) -> dict[s
         return {}
     own = model.state_dict(keep_vars=True)
     # Otherwise it may choose a dtype that keeps more than the model's own does.
-    may_convert = quantizer is None and not settings.dtype_plan
+    # Early releases of transformers 5 keep that plan on the model.
+    may_convert = quantizer is None and not (settings if hasattr(settings, "dtype_plan") else model).dtype_plan
     bound: dict[Any, list[tuple[str, Any]]] = defaultdict(list)
     # Some remember the names that they have seen.
     conversions = copy.deepcopy(settings.weight_mapping or [])
