@@ -13,6 +13,7 @@ import torch
 from mstore._errors import ArgumentError, Error
 from mstore._leaves import carrier, dtype_code, plain_array
 from mstore._model import Model
+from mstore._releases import require_release
 from mstore._torch.upload import copy_into, in_batches, is_reachable, to_device
 
 
@@ -231,8 +232,9 @@ def _is_upload(source: _Source, device: Any) -> bool:
 
 
 def _is_sharded(tensor: Any) -> bool:
-    module = sys.modules.get("torch.distributed.tensor") or sys.modules.get("torch.distributed._tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
+    """Before torch 2.5 the class is in the private module, though the public one exists."""
+    modules = map(sys.modules.get, ("torch.distributed.tensor", "torch.distributed._tensor"))
+    return any(isinstance(tensor, getattr(module, "DTensor", ())) for module in modules)
 
 
 def _unlike(name: str, source: Any, target: Any) -> str | None:
@@ -251,6 +253,7 @@ def _shard_of(values: Any, target: Any) -> Any:
     """Every rank has the whole tensor, so none waits for another."""
     if _is_sharded(values):
         return values.to_local()
+    require_release(torch, "2.7", "attaching whole tensors to a sharded module")
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
     mesh, shard = target.device_mesh, values.detach()

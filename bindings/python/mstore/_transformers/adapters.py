@@ -14,6 +14,7 @@ import transformers
 
 from mstore._errors import ArgumentError, NotFoundError, UnsupportedError
 from mstore._native import Mode
+from mstore._releases import require_release
 from mstore._store import Readable, require_readable
 from mstore._torch.attach import MismatchError, is_wrapper, some
 from mstore._transformers.scratch import ScratchFolder
@@ -192,6 +193,7 @@ def _undone_on_failure(model: Any, name: str) -> Iterator[set[int]]:
 def read_adapter(folder: Folder) -> tuple[Any, dict[str, Any]]:
     import peft
 
+    require_release(peft, "0.19", "loading an adapter")
     if ADAPTER_CONFIG not in folder:
         raise NotFoundError(f"{folder.label!r} has no {ADAPTER_CONFIG}; a whole model is loaded by from_pretrained")
     fields = folder.fields(ADAPTER_CONFIG)
