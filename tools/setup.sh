@@ -87,7 +87,23 @@ install_long_servers() {
 }
 
 install_long_packages() {
-  install_python "$venv" "$root"/tools/needs/long.pip && install_transformers_4 && install_torchvision
+  install_python "$venv" "$root"/tools/needs/long.pip && install_transformers_4 && install_torchvision &&
+    install_oldest oldest-1 && install_oldest oldest-2
+}
+
+# Takes the name of a list in tools/needs. torch comes from conda-forge, since PyPI's is several gigabytes with CUDA.
+install_oldest() {
+  local list=$root/tools/needs/$1.pip prefix=$root/build/$1 conda torch
+  cmp -s "$list" "$prefix/installed.pip" && return
+  conda=$(command -v micromamba || command -v mamba || command -v conda) || {
+    echo "a test needs old releases of torch from conda-forge; install micromamba to run it" >&2
+    return 1
+  }
+  torch=$(sed -n 's/^torch==\(.*\)\.\*$/\1.0/p' "$list")
+  rm -rf "$prefix"
+  quietly "$conda" create -y -p "$prefix" --override-channels -c conda-forge python=3.11 pip \
+    "pytorch=$torch=cpu_generic*" "$(grep '^numpy==' "$list")" &&
+    install_python "$prefix" "$list" && cp "$list" "$prefix/installed.pip"
 }
 
 # To load exports with. It goes in a folder of its own, and uses the environment's torch.

@@ -6,11 +6,13 @@ import runpy
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import backends
 import pytest
 import servers
+from packaging.version import Version
 
 import mstore
 
@@ -23,6 +25,14 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "long: takes minutes, and runs only with --long")
+    config.addinivalue_line("markers", "needs(library=release): is skipped with an older release of that library")
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("needs"):
+        for library, release in mark.kwargs.items():
+            if Version(installed := metadata.version(library)) < Version(release):
+                pytest.skip(f"needs {library} {release}, not {installed}")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,6 +1,7 @@
 """mstore.distributed on real ranks: however tensors are sharded, the version is that of a plain save."""
 
 import numpy as np
+import pytest
 import sharded_states
 import torch
 import torch.distributed as dist
@@ -117,6 +118,7 @@ def save_from_some_ranks(store):
     save(rows(), store, "all")
 
 
+@pytest.mark.needs(torch="2.13")
 def test_a_group_of_some_ranks_can_save(store):
     on_ranks(3, save_from_some_ranks, store)
     assert store.resolve("some").id == store.resolve("all").id == store.save("m", {"w": noise(0, 1500, 1000)}).id

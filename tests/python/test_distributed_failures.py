@@ -99,6 +99,7 @@ def fail_in_turn(target, elsewhere):
     return version
 
 
+@pytest.mark.needs(torch="2.9")
 def test_what_fails_on_one_rank_fails_on_all_and_leaves_nothing(local_target, tmp_path):
     version = on_ranks(3, fail_in_turn, local_target, type(local_target)(tmp_path / "elsewhere"))[0]
     assert local_target.log("m") == [version] and not (tmp_path / "elsewhere").exists()

@@ -98,6 +98,7 @@ def test_any_version_of_a_dict_can_be_loaded_in_shards(store, tmp_path):
         on_ranks(2, load_foreign, source)
 
 
+@pytest.mark.needs(torch="2.13")
 def test_dcp_can_make_the_state_dict_from_the_metadata(store):
     tree = {"model": {"w": noise(0, 3, 2)}, "groups": [{"lr": 0.1, "params": ["w"]}]}
     save(tree, store)

@@ -11,7 +11,6 @@ import torch.distributed.checkpoint as dcp
 from gloo_ranks import on_ranks
 from sharded_states import gathered, line, load, noise, quiet_when_alone, rows, save
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.distributed.device_mesh import init_device_mesh
@@ -98,6 +97,8 @@ def test_a_background_save_is_of_the_moment_of_its_call(store):
 
 
 def save_through_a_kept_stager(store):
+    from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+
     stager, group = DefaultStager(StagingOptions(False, False, False, False)), dist.new_group(backend="gloo")
     state, writer, ids = rows(), StorageWriter(store, "m", expect=False), []
     for _ in range(2):
@@ -107,6 +108,7 @@ def save_through_a_kept_stager(store):
     return ids
 
 
+@pytest.mark.needs(torch="2.9")
 def test_a_writer_and_a_stager_serve_many_background_saves(store):
     expected = [store.save("plain", {"w": sign * noise(0, 1500, 1000)}).id for sign in (1, -1)]
     assert on_ranks(2, save_through_a_kept_stager, store) == [expected] * 2

@@ -102,6 +102,7 @@ class Progress:
     epoch: int
 
 
+@pytest.mark.needs(torch="2.8")
 def test_values_are_stored_with_no_pickle(store):
     trap = pickle.dumps(SystemExit("unpickled"))
     state = {"bytes": trap, "progress": Progress(3), "array": np.arange(3), "sparse": torch.eye(2).to_sparse()}

@@ -57,6 +57,7 @@ def test_public_models_read_and_export_as_onnx_sees_them(fixtures, store, tmp_pa
 
 
 @pytest.mark.parametrize("raw", [False, True])
+@pytest.mark.needs(onnx="1.19")
 def test_every_type_in_both_encodings(tmp_path, raw):
     names = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 float32 float64 complex64 complex128"
     dtypes = [*names.split(), ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]

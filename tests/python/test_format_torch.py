@@ -5,7 +5,6 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-import torch.utils.serialization
 import transformers
 
 import mstore
@@ -18,7 +17,8 @@ def assert_same(actual, expected):
     if isinstance(expected, torch.Tensor):
         torch.testing.assert_close(actual, expected, rtol=0, atol=0)
     elif isinstance(expected, np.ndarray):
-        np.testing.assert_array_equal(actual, expected, strict=True)
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        np.testing.assert_array_equal(actual, expected)
     elif isinstance(expected, dict):
         assert list(actual) == list(expected)
         assert getattr(actual, "_metadata", None) == getattr(expected, "_metadata", None)
@@ -76,6 +76,7 @@ def test_a_training_checkpoint(saved, store, zipped, protocol):
 
 
 @both_containers
+@pytest.mark.needs(torch="2.8")
 def test_every_dtype(saved, zipped):
     names = "bool uint8 int8 int16 uint16 int32 uint32 int64 uint64 half bfloat16 float double cfloat cdouble"
     dtypes = [getattr(torch, name) for name in [*names.split(), "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"]]
@@ -116,15 +117,22 @@ def test_sparse_and_quantised_tensors_match_a_direct_save(saved, store, zipped):
     assert store.import_model(path, "m").id == store.save("n", tree).id
 
 
-def test_deflated_big_endian_and_unchecksummed_archives(saved):
+def test_deflated_and_big_endian_archives(saved):
     tree = {"w": torch.arange(6.0).reshape(2, 3).T}
     assert_same(mstore.load_file(rezip(saved(tree), {}, zipfile.ZIP_DEFLATED)), tree)
     swapped = {"byteorder": b"big", "data/0": np.arange(6, dtype=">f4").tobytes()}
     assert_same(mstore.load_file(rezip(saved(tree), swapped)), tree)
-    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
-        assert_same(mstore.load_file(saved(tree), verify=True), tree)
     with pytest.raises(mstore.FormatError, match="byte order is 'bag'"):
         mstore.open_file(rezip(saved(tree), {"byteorder": b"bag"}))
+
+
+@pytest.mark.needs(torch="2.7")
+def test_unchecksummed_archives(saved):
+    from torch.utils.serialization import config
+
+    tree = {"w": torch.arange(6.0).reshape(2, 3).T}
+    with config.patch({"save.compute_crc32": False}):
+        assert_same(mstore.load_file(saved(tree), verify=True), tree)
 
 
 def test_values_that_become_plainer_are_named(saved):

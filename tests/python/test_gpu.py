@@ -94,7 +94,8 @@ def odd_model(device="cpu"):
         "empty": rand(0, 3),
         "flags": rand(1001, dtype=torch.bool),
         "float8": rand(77, 65, dtype=torch.float8_e4m3fn).T,
-        "float4": rand(6, 10, dtype=torch.uint8).view(torch.float4_e2m1fn_x2),
+        # torch has it from 2.8 on.
+        "float4": rand(6, 10, dtype=torch.uint8).view(getattr(torch, "float4_e2m1fn_x2", torch.uint8)),
     }
 
 
@@ -451,6 +452,7 @@ def dcp():
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("place", ["store", "remote"])
+@pytest.mark.needs(torch="2.7")
 def test_the_distributed_writer_and_reader_use_the_ring(dcp, gpu, store, tmp_path, place):
     target = store if place == "store" else mstore.Remote(tmp_path / "remote")
     tree, there = plain_model(), on_gpu(plain_model())

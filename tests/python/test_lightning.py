@@ -317,6 +317,7 @@ def test_saves_in_the_background_that_no_teardown_follows_are_finished(store, fo
     assert mstore.Remote(tmp_path / "remote").load("fabric") == {"step": 2}
 
 
+@pytest.mark.needs(torch="2.4")
 def test_a_strategy_that_passes_the_plugin_by_is_refused(store, folder):
     def work():
         strategy = ModelParallelStrategy()

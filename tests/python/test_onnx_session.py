@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
@@ -112,7 +113,7 @@ def test_subgraphs_constants_and_other_dtypes(store, put, zero_rows):
         weight = numpy_helper.from_array(holed(noise(seed)), "w")
         return helper.make_graph([helper.make_node("MatMul", ["h", "w"], ["z"])], "b", [], [floats("z")], [weight])
 
-    half = holed(noise(4, 2 * WIDTH).astype(helper.tensor_dtype_to_np_dtype(TensorProto.BFLOAT16)))
+    half = holed(noise(4, 2 * WIDTH).astype(ml_dtypes.bfloat16))
     nodes = [
         helper.make_node("Constant", [], ["c"], value=numpy_helper.from_array(holed(noise(1)))),
         helper.make_node("MatMul", ["x", "c"], ["g"]),
@@ -124,7 +125,9 @@ def test_subgraphs_constants_and_other_dtypes(store, put, zero_rows):
         helper.make_node("Cast", ["sum"], ["flag"], to=TensorProto.BOOL),
         helper.make_node("If", ["flag"], ["y"], then_branch=branch(2), else_branch=branch(3)),
     ]
-    model = model_of(nodes, {"half": half, "shape": np.array([1, -1])})
+    model = model_of(nodes, {"half": half.view(np.uint16), "shape": np.array([1, -1])})
+    # Old releases of onnx make no such tensor of an array.
+    model.graph.initializer[0].data_type = TensorProto.BFLOAT16
     assert_same(mstore.onnx.session(store, put(model)), model)
 
 

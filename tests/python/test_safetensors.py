@@ -32,6 +32,7 @@ def entry(dtype, shape, begin, end):
     return {"dtype": dtype, "shape": shape, "data_offsets": [begin, end]}
 
 
+@pytest.mark.needs(torch="2.8")
 def test_every_dtype_goes_in_and_out(store, tmp_path):
     bits = (torch.arange(48) % 2).to(torch.uint8).reshape(3, 16)
     tensors = {name: bits.clone().view(getattr(torch, name)) for name in DTYPES.split()}

@@ -128,6 +128,7 @@ def test_it_can_be_trained_pickled_and_saved_with_its_card(st, store, tmp_path):
         torch.testing.assert_close(outputs(mstore.sentence_transformers.load(store, ref)), expected)
 
 
+@pytest.mark.needs(torch="2.11")  # As torchao does.
 def test_an_encoder_that_was_tuned_and_quantised_through_transformers(st, store, tmp_path):
     from torchao.quantization import Int8WeightOnlyConfig, quantize_
 

@@ -12,7 +12,7 @@ import torch
 import mstore
 import mstore.torch
 
-DTYPES = sorted(safetensors.torch._SIZE, key=str)
+DTYPES = sorted(filter(None, safetensors.torch._SIZE), key=str)
 both_formats = pytest.mark.parametrize("suffix", [".safetensors", ".mstore"])
 
 

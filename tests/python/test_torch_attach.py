@@ -2,7 +2,6 @@ import pytest
 import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
-from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import mstore
 from mstore.torch import MismatchError, attach, state
@@ -185,20 +184,6 @@ def test_each_old_tensor_is_freed_before_the_next_is_copied(store):
     assert alive == [6, 5, 4, 3, 2, 1]
 
 
-def test_torchao_takes_only_its_own_tensors():
-    def quantized():
-        model = nn.Sequential(nn.Linear(8, 8))
-        quantize_(model, Int8WeightOnlyConfig())
-        return model
-
-    saved, sample = quantized(), torch.ones(8)
-    with pytest.raises(MismatchError, match="quantise afterwards"):
-        attach(quantized(), nn.Sequential(nn.Linear(8, 8)).state_dict())
-    for model in quantized(), nn.Sequential(nn.Linear(8, 8)):
-        attach(model, saved.state_dict())
-        assert torch.equal(model(sample), saved(sample))
-
-
 def sharded_rank(rank, ranks, folder):
     from torch.distributed.fsdp import fully_shard
 
@@ -216,6 +201,7 @@ def sharded_rank(rank, ranks, folder):
         torch.distributed.destroy_process_group()
 
 
+@pytest.mark.needs(torch="2.7")
 def test_fsdp2_gets_its_shards(store, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     store.save("m", nn.Linear(4, 5).state_dict())
@@ -223,6 +209,7 @@ def test_fsdp2_gets_its_shards(store, tmp_path, monkeypatch):
 
 
 @pytest.mark.long
+@pytest.mark.needs(torch="2.7")
 def test_fsdp2_on_two_ranks(store, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     store.save("m", nn.Linear(4, 5).state_dict())

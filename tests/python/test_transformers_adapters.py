@@ -6,7 +6,6 @@ import peft
 import pytest
 import torch
 import transformers as hf
-from torchao.quantization import Int8WeightOnlyConfig, quantize_
 from toy_models import TOKENS, assert_same_file, output, tokenizer, toy
 
 import mstore
@@ -161,7 +160,10 @@ def test_one_that_has_trained_a_part_of_the_base_shares_it_with_no_other(store):
     assert torch.equal(logits(load_adapter(from_pretrained(store, "base"), store, "head")), logits(on_head))
 
 
+@pytest.mark.needs(torch="2.11")  # As torchao does.
 def test_a_base_may_be_quantised_in_place_but_not_the_adapter(store, base):
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
     model = tuned(store)
     quantize_(model, Int8WeightOnlyConfig(), lambda _, path: path.endswith("up_proj"))
     assert torch.equal(logits(from_pretrained(store, save_pretrained(model, store, "a"))), logits(model))
@@ -205,3 +207,10 @@ def test_an_adapter_that_does_not_fit_leaves_the_model_as_it_was(store, base, ch
         assert torch.equal(logits(host), before)
     with pytest.raises(mstore.NotFoundError, match="from_pretrained"):
         load_adapter(model, store, "base", "third")
+
+
+def test_a_peft_that_is_too_old_is_named(store, base, monkeypatch):
+    version = save_pretrained(tuned(store), store, "a")
+    monkeypatch.setattr(peft, "__version__", "0.9.0")
+    with pytest.raises(ImportError, match=r"needs peft 0\.19 or later, not 0\.9\.0"):
+        from_pretrained(store, version)

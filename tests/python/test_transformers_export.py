@@ -21,7 +21,9 @@ from mstore.transformers import from_pretrained, save_pretrained
 pytestmark = pytest.mark.filterwarnings("error::mstore.LossWarning", "ignore::mstore.transformers.LoadWarning")
 RECIPE, WEIGHTS = "mstore.checkpoint.json", "model.safetensors"
 QUICK = ("gpt2", "vit", "mixtral", "nomic_bert")
-KINDS = [pytest.param(kind, marks=() if kind in QUICK else pytest.mark.long) for kind in ARCHITECTURES]
+#: Early releases of transformers 5 lack these, or their conversions.
+LATE = dict.fromkeys(("vit", "nomic_bert"), (pytest.mark.needs(transformers="5.27"),))
+KINDS = [pytest.param(kind, marks=LATE.get(kind, ()) if kind in QUICK else pytest.mark.long) for kind in ARCHITECTURES]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -131,6 +133,7 @@ def with_layouts(*conversions):
     return Layouts(Config())
 
 
+@pytest.mark.needs(transformers="5.27")
 def test_transposed_woven_joined_and_permuted_layouts(store, tmp_path):
     model = with_layouts(
         ops.WeightConverter("square", "square", [ops.Transpose(0, 1)]),
@@ -157,7 +160,7 @@ def test_a_conversion_that_computes_is_not_guessed_at(store, tmp_path):
             return {target_patterns[0]: -next(iter(input_dict.values()))[0]}
 
     model = with_layouts()
-    model._weight_conversions = [ops.WeightConverter("negated", "square", [Negate()])]
+    model._weight_conversions = [ops.WeightConverter("negated", "square", operations=[Negate()])]
     with pytest.warns(mstore.LossWarning, match="computes new values.*in-memory names"):
         store.export_model(save_pretrained(model, store, "m"), tmp_path / "out")
     torch.testing.assert_close(load_file(tmp_path / "out" / WEIGHTS), model.state_dict())

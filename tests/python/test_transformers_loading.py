@@ -163,6 +163,7 @@ def test_processors_and_pipelines(store, tmp_path, make):
         assert type(load_processor(place, "m")) is type(processor)
 
 
+@pytest.mark.needs(transformers="5.27")
 def test_images_go_through_torchvision_where_it_is_installed(store):
     save_pretrained(toy("vit"), store, "m", image()[2])
     backend = "torchvision" if importlib.util.find_spec("torchvision") else "pil"

@@ -11,8 +11,6 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.utils import parametrizations, prune
-from torchao import quantization as ao
-from torchao.quantization import qat
 from toy_models import assert_same_file, output, tokenizer, toy
 
 import mstore
@@ -34,7 +32,6 @@ def test_wrappers_leave_no_trace(store):
         assert save_pretrained(wrapped, store, "m").id == plain.id
 
 
-FOR_TRAINING = qat.QATConfig(weight_config=qat.IntxFakeQuantizeConfig(torch.int4, group_size=8), step="prepare")
 CHANGES = {
     "lacks 'model.layers.1": lambda model: model.model.layers.pop(1),
     "gained 'model.layers.2": lambda model: model.model.layers.append(copy.deepcopy(model.model.layers[0])),
@@ -44,7 +41,6 @@ CHANGES = {
     "gained 'lm_head.parametrizations": lambda model: parametrizations.weight_norm(model.lm_head),
     "is a ReLU, not": lambda model: setattr(model.model.layers[0].mlp, "act_fn", nn.ReLU()),
     "is a LayerNorm, not": lambda model: setattr(model.model, "norm", nn.LayerNorm(16, bias=False)),
-    "is a FakeQuantizedLinear, not": lambda model: ao.quantize_(model, FOR_TRAINING),
     "variance_epsilon' is 1e-06, not 0.1": lambda model: setattr(model.config, "rms_norm_eps", 0.1),
     "is_causal' is False, not True": lambda model: setattr(model.model.layers[1].self_attn, "is_causal", False),
 }
@@ -59,6 +55,7 @@ def test_what_would_not_load_back_is_refused(store, message):
     assert not store.names()
 
 
+@pytest.mark.needs(torch="2.4")
 def test_harmless_changes_are_saved(store):
     model = hf.BertModel(toy("bert").config, add_pooling_layer=False).eval()
     model.resize_token_embeddings(48, mean_resizing=False)
@@ -84,61 +81,6 @@ def test_mixed_dtypes_load_as_they_were(store):
         assert torch.equal(output(from_pretrained(store, "m", **options)), output(model))
 
 
-def test_torchao(store, tmp_path):
-    def int8():
-        return {"quantization_config": hf.TorchAoConfig(ao.Int8WeightOnlyConfig())}
-
-    toy("llama", tie_word_embeddings=True).save_pretrained(tmp_path / "plain")
-    expected = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "plain", **int8())
-    expected.save_pretrained(tmp_path / "own")
-    quantized = from_pretrained(store, store.import_model(tmp_path / "plain", "plain"), **int8())
-    imported = from_pretrained(store, store.import_model(tmp_path / "own", "own"))
-    for i, model in enumerate((quantized, imported)):
-        loaded = from_pretrained(store, save_pretrained(model, store, "m"))
-        store.export_model("m", tmp_path / f"{i}")
-        assert_same_file(tmp_path / f"{i}/model.safetensors", tmp_path / "own/model.safetensors")
-        for each in model, loaded, hf.AutoModelForCausalLM.from_pretrained(tmp_path / f"{i}"):
-            assert torch.equal(output(each), output(expected))
-            assert each.model.layers[0].mlp.up_proj.weight.qdata.dtype == torch.int8
-
-
-METHODS = {
-    "int8": ao.Int8WeightOnlyConfig(),
-    "int8 in groups": ao.Int8WeightOnlyConfig(granularity=ao.PerGroup(8)),
-    "int8 activations": ao.Int8DynamicActivationInt8WeightConfig(),
-    "float8": ao.Float8WeightOnlyConfig(),
-    "int4": ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(8), ao.MappingType.ASYMMETRIC),
-    "int4 with int8 activations": ao.Int8DynamicActivationIntxWeightConfig(torch.int4, ao.PerGroup(8)),
-}
-
-
-@pytest.mark.parametrize("method", METHODS)
-def test_torchao_in_place(store, tmp_path, method):
-    model = toy("llama", tie_word_embeddings=True)
-    ao.quantize_(model, METHODS[method], lambda module, path: isinstance(module, nn.Linear) and "o_proj" not in path)
-    loaded = from_pretrained(store, save_pretrained(model, store, "m"))
-    store.export_model("m", tmp_path / "out")
-    again = from_pretrained(store, save_pretrained(loaded, store, "m"))
-    for each in loaded, again, hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out"):
-        assert torch.equal(output(each), output(model))
-    settings = loaded.config.quantization_config
-    assert settings.quant_type == METHODS[method] and len(settings.modules_to_not_convert) == 2
-    assert model.config.tie_word_embeddings and not hasattr(model.config, "quantization_config")
-
-
-def test_torchao_in_place_with_a_tied_bias_or_a_head_that_must_stay_tied(store):
-    bert, t5, other = toy("bert"), toy("t5"), toy("t5")
-    for model in bert, other:
-        ao.quantize_(model, METHODS["int8"])
-    with pytest.raises(mstore.ArgumentError, match="leaves the head out"):
-        save_pretrained(other, store, "m")
-    ao.quantize_(t5, METHODS["int8"], lambda module, path: isinstance(module, nn.Linear) and path != "lm_head")
-    for model in bert, t5:
-        version = save_pretrained(model, store, "m")
-        for each in from_pretrained(store, version), type(model).from_pretrained(store.checkout(version)):
-            assert torch.equal(output(each), output(model))
-
-
 def test_a_tie_that_the_configuration_denies_is_exported_under_both_names(store, tmp_path):
     model = toy("llama", tie_word_embeddings=False)
     model.lm_head.weight = model.model.embed_tokens.weight
@@ -147,27 +89,18 @@ def test_a_tie_that_the_configuration_denies_is_exported_under_both_names(store,
         assert torch.equal(output(each), output(model))
 
 
-def test_torchao_in_place_in_two_ways_must_be_described(store):
-    model = toy("llama")
-    method = ao.FqnToConfig({"lm_head": METHODS["int8"], "model.layers.0.mlp.up_proj": METHODS["float8"]})
-    ao.quantize_(model, method, None)
-    with pytest.raises(mstore.ArgumentError, match=r"Float8Tensor and Int8Tensor.*config\.quantization_config"):
-        save_pretrained(model, store, "m")
-    model.config.quantization_config = hf.TorchAoConfig(method)
-    assert torch.equal(output(from_pretrained(store, save_pretrained(model, store, "m"))), output(model))
-
-
 def test_no_file_keeps_a_preprocessors_old_settings(store):
     def images(edge):
         return hf.CLIPImageProcessor(size={"shortest_edge": edge})
 
     save_pretrained(toy("clip"), store, "m", hf.CLIPProcessor(images(16), tokenizer()))
     save_pretrained(from_pretrained(store, "m"), store, "m", images(24))
-    assert load_processor(store, "m").image_processor.size.shortest_edge == 24
+    assert load_processor(store, "m").image_processor.size["shortest_edge"] == 24
     save_pretrained(from_pretrained(store, "m"), store, "m", hf.CLIPProcessor(images(32), tokenizer()))
     assert json.loads(store.open("m").files["preprocessor_config.json"])["size"] == {"shortest_edge": 32}
 
 
+@pytest.mark.needs(transformers="5.27")
 def test_a_head_in_a_file_that_the_architecture_names(store, tmp_path, monkeypatch):
     monkeypatch.setattr(hf.LlamaConfig, "extra_files", ("head.safetensors",))
     model = toy("llama")

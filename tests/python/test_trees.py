@@ -16,6 +16,11 @@ SMALL_FLOATS = ["bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "
 NUMPY_ONLY = ["float8_e4m3", "float8_e3m4", "float8_e4m3b11fnuz"]
 
 
+def with_needs(names):
+    late, mark = ("float8_e8m0fnu", "float8_e4m3", "float8_e3m4", "unpacked"), pytest.mark.needs(ml_dtypes="0.5")
+    return [pytest.param(name, marks=mark if name in late else ()) for name in names]
+
+
 @pytest.fixture(params=["store", "file"])
 def round_trip(request, store, tmp_path):
     def through(tree, **options):
@@ -86,7 +91,7 @@ def test_adams_state_comes_back_with_its_types_and_its_steps_apart(round_trip):
     assert [state["step"].item() for state in loaded["state"].values()] == [2, 1]
 
 
-@pytest.mark.parametrize("name", NUMPY_DTYPES + SMALL_FLOATS + NUMPY_ONLY)
+@pytest.mark.parametrize("name", with_needs(NUMPY_DTYPES + SMALL_FLOATS + NUMPY_ONLY))
 def test_every_dtype_keeps_its_bits(store, name):
     dtype = np.dtype(getattr(ml_dtypes, name, name))
     raw = np.random.default_rng(0).integers(0, 2 if name == "bool" else 256, 6 * dtype.itemsize, np.uint8)
@@ -100,7 +105,7 @@ def test_every_dtype_keeps_its_bits(store, name):
         assert store.load(store.save("t", tensor), framework="np").dtype == dtype
 
 
-@pytest.mark.parametrize("name", ["float16", *SMALL_FLOATS, *NUMPY_ONLY])
+@pytest.mark.parametrize("name", with_needs(["float16", *SMALL_FLOATS, *NUMPY_ONLY]))
 def test_stats_decode_every_bit_pattern_as_ml_dtypes_does(store, name):
     dtype = np.dtype(getattr(ml_dtypes, name, name))
     values = np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}").view(dtype)
@@ -115,6 +120,7 @@ def test_stats_decode_every_bit_pattern_as_ml_dtypes_does(store, name):
     assert model.stats("positive").mean == pytest.approx(finite[finite > 0].mean())
 
 
+@pytest.mark.needs(torch="2.8")
 def test_four_bit_floats_are_packed(store):
     packed = torch.arange(6, dtype=torch.uint8).reshape(2, 3).view(torch.float4_e2m1fn_x2)
     model = store.open(store.save("m", {"x": packed}))
@@ -195,7 +201,7 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize("kind", REFUSED)
+@pytest.mark.parametrize("kind", with_needs(REFUSED))
 def test_a_refused_value_is_named_and_nothing_changes(store, tmp_path, kind):
     tree = {"fine": np.ones(3), "outer": [0, {"inner": REFUSED[kind]()}]}
     for save in (lambda: store.save("m", tree), lambda: mstore.save_file(tree, tmp_path / "m.mstore")):
@@ -204,6 +210,7 @@ def test_a_refused_value_is_named_and_nothing_changes(store, tmp_path, kind):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.needs(numpy="2")
 def test_what_is_at_the_limits_is_read_back(round_trip):
     assert round_trip(nested(200)) == nested(200)
     assert list(round_trip({"k" * 65535: np.ones((1,) * 64)})) == ["k" * 65535]
