@@ -167,7 +167,7 @@ def test_a_later_record_is_not_taken_for_damage_or_garbage(store, tmp_path, kind
 
 
 @each_upgrade
-@pytest.mark.parametrize("name", ["push", "gc", "promote"])
+@pytest.mark.parametrize("name", ["push", "promote", pytest.param("gc", marks=pytest.mark.long)])
 def test_an_upgrade_at_any_request_before_the_commit_stops_it(tmp_path, minio, proxy, upgrade, name):
     """Each try leaves only litter, so the next starts from the same root."""
     store, location = mstore.Store(tmp_path / "source"), minio.fresh_location()

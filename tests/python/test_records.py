@@ -8,11 +8,13 @@ import json
 import os
 import pathlib
 import pickle
+import re
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+import reference_reader
 import torch
 from record_samples import Access, Callback, Config, Mode, Schedule, listed_values, rarer_values
 
@@ -20,6 +22,7 @@ import mstore
 from mstore import Record
 
 GOLDEN = pathlib.Path(__file__).resolve().parents[1] / "golden" / "format-1" / "records.mstore"
+RARER_GOLDEN = GOLDEN.with_name("rarer-records.mstore")
 TYPES = [Config, Schedule, Mode, Access]
 
 
@@ -252,6 +255,67 @@ def test_golden_records(tmp_path):
     """The file is never rewritten."""
     assert repr(mstore.load_file(GOLDEN, types=TYPES, verify=True)) == repr(golden_tree())
     assert mstore.save_file(golden_tree(), tmp_path / "m.mstore") == mstore.open_file(GOLDEN).id
+
+
+def rarer_golden_tree():
+    """The rest of "Records" in schema/conventions.md, as a save takes it."""
+    disguised = collections.OrderedDict({0: 1})
+    disguised._metadata = {"mstore.record": "builtins.set"}
+    from_pickles = [
+        Record("mstore.cycle", ("m.C", 0)),
+        Record("mstore.repeat", ("builtins.list",)),
+        Record("mstore.call", (Record("m.f"), (1,))),
+        Record("mstore.persistent_id", ("id",)),
+        Record("mstore.extension.7", form="name"),
+    ]
+    return {
+        "rarer": rarer_values(),
+        "flags": Access.READ | Access.WRITE,
+        "disguised": disguised,
+        "tensors outside": Record("m.f", (np.ones(1),), [np.ones(2)], contents={(np.float32(1), "a"): 1}, form="call"),
+        "a tensor as a key": {torch.ones(1): 1},
+        "pairs": Record("m.Map", state={"a": 1}, contents={"@state": np.ones(3), 2: 3}),
+        "from pickles": from_pickles,
+        "defaults": Record("collections.defaultdict", (list,), contents={"a": [1]}, form="call"),
+        "surrogates": Record("builtins.str", (b"\xed\xa0\x80",), form="call"),
+    }
+
+
+def test_rarer_golden_records(tmp_path):
+    """The file is never rewritten."""
+    expected = rarer_golden_tree() | {"defaults": collections.defaultdict(list, a=[1]), "surrogates": "\ud800"}
+    loaded = mstore.load_file(RARER_GOLDEN, types=TYPES, verify=True)
+    assert repr(loaded) == repr(expected) and loaded["disguised"]._metadata == expected["disguised"]._metadata
+    assert mstore.save_file(rarer_golden_tree(), tmp_path / "m.mstore") == mstore.open_file(RARER_GOLDEN).id
+
+
+def records_in(value):
+    """Their heads and members, in a tree of the reference reader's."""
+    if isinstance(value, tuple) and len(value) == 2 and isinstance(value[0], dict) and "mstore.record" in value[0]:
+        yield value
+    if isinstance(value, dict | list | tuple):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from records_in(part)
+
+
+def test_the_golden_records_hold_all_that_the_format_lists():
+    records = list(records_in([reference_reader.read_model_file(path).tree for path in (GOLDEN, RARER_GOLDEN)]))
+    heads = [head for head, _ in records]
+    assert {head.get("form") for head in heads} >= {"object", "call", "name", "module"}
+    assert {head.get("members") for head in heads} == {"items", "pairs", "state", None}
+    assert {key for head in heads for key in head} == {"mstore.record", "form", "members", "args", "state", "keys"}
+    assert {key for _, members in records for key in members} >= {"@args", "@state", "@keys"}
+
+    table = (GOLDEN.parents[3] / "schema/conventions.md").read_text().split("| Type | Parts |")[1].split("\n\n")[0]
+    listed, module = set(), ""
+    for cell in re.findall(r"^\| (.*?) \|", table, re.MULTILINE):
+        for name in re.findall(r"`(.*?)`", cell):
+            if name.endswith("."):
+                module = name
+            else:
+                listed.add(name if "." in name else module + name)
+    types = {str(head["mstore.record"]).replace(".7", ".N") for head in heads}
+    assert len(listed) >= 30 and listed - types == set()
 
 
 def test_perl_reads_writes_and_keeps_records(build_dir, tmp_path):
