@@ -5,7 +5,8 @@ use v5.36;
 use FindBin qw($Bin);
 use lib "$Bin/lib";
 
-use Symbol qw(qualify_to_ref);
+use List::Util qw(uniq);
+use Symbol     qw(qualify_to_ref);
 use Test::More;
 
 use Fixtures qw(new_store);
@@ -48,7 +49,8 @@ sub own_calls ($package) {
 # What a private base class gives counts as the class's own.
 sub calls_of ($name) {
     my $package = $name ? "MStore::$name" : 'MStore';
-    return join q{ }, sort map { own_calls($_) } $package, grep { $package->isa($_) } qw(MStore::History MStore::Place);
+    my @owners  = ( $package, grep { $package->isa($_) } qw(MStore::History MStore::Place) );
+    return join q{ }, sort( uniq( map { own_calls($_) } @owners ) );
 }
 
 my @packages = grep { !/\A(?:Arguments|History|Nativec?|Place)\z/ } q{}, map { /\A(\w+)::\z/ } keys %MStore::;
@@ -59,6 +61,16 @@ my $graph  = MStore::Graph->new( [ { op => 'null', name => 'x' } ], [ [ 0, 0 ] ]
 my $model  = $store->open( $store->save( 'm', {} ) );
 my $remote = MStore::Remote->new( $store->path . '-remote' );
 my $saving = 'metadata files graph tags expect direct';
+
+my %objects = (
+    self   => $store,
+    model  => $model,
+    graph  => $graph,
+    remote => $remote,
+    class  => 'MStore::Cache',
+    cache  => MStore::Cache->new( $remote, path => $store->path . '-cache' ),
+    saver  => MStore::Checkpointer->new( $store, 'job' ),
+);
 
 # Each call, what it takes before its options, and the options.
 for my $row (
@@ -85,6 +97,9 @@ for my $row (
     [ 'Store::follow',       'self at ref',  'all name verify interval on_pull' ],
     [ 'Remote::gc',          'remote',       'dry_run grace repack' ],
     [ 'Cache::new',          'class remote', 'path max_bytes offline' ],
+    [ 'Cache::checkout',     'cache ref',    'format cache_dir' ],
+    [ 'Checkpointer::new',   'new self job', 'keep remote patience direct' ],
+    [ 'Checkpointer::save',  'saver tree',   'metadata files graph tags' ],
     [ 'Store::gc',           'self',         'dry_run wait repack' ],
     [ 'Store::diff',         'self old new', 'sizes' ],
     [ 'Model::tree',         'model',        'select subtree' ],
@@ -98,7 +113,6 @@ for my $row (
     )
 {
     my ( $name, $arguments, $options ) = $row->@*;
-    my %objects = ( self => $store, model => $model, graph => $graph, remote => $remote, class => 'MStore::Cache' );
     my ( $package, $method ) = "MStore::$name" =~ /\A(.*)::(.*)\z/;
     my $call    = $package->can($method);
     my $message = eval {

@@ -4,6 +4,8 @@ use v5.36;
 
 use parent 'MStore::History';
 
+use Symbol ();
+
 use MStore::Arguments qw(attachments is_a name_text name_texts options path_text refuse);
 use MStore::Native    ();
 use MStore::Remote    ();
@@ -12,6 +14,11 @@ use MStore::Writer    ();
 
 my @COMMITTING = qw(metadata files graph tags expect direct);
 my @PULLING    = qw(all name verify);
+
+# Release 1 defined these here, so programs may call or wrap them by their full names.
+*{ Symbol::qualify_to_ref($_) } = \&{"MStore::Place::$_"} for qw(load open resolve);
+*{ Symbol::qualify_to_ref($_) } = \&{"MStore::History::$_"}
+    for qw(diff export_model log names prune remove tag untag usage verify);
 
 sub new ( $class, $path = undef ) {
     return $class->_new( MStore::Native::StoreHandle->new( defined $path ? path_text($path) : () ) );
