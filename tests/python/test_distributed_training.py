@@ -131,6 +131,7 @@ def save_in_another_process(store):
 
 
 @pytest.mark.long
+@pytest.mark.needs(torch="2.13")
 def test_a_background_save_may_run_in_another_process(store):
     expected = store.save("plain", {"w": noise(0, 1500, 1000)}).id
     assert [result.storage_data.id for result in on_ranks(2, save_in_another_process, store)] == [expected] * 2
