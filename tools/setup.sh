@@ -68,6 +68,25 @@ install_mxnet() {
   cp "$root"/tools/needs/numpy1_names.py "${site[0]}" && echo "import numpy1_names" >"${site[0]}/numpy1_names.pth"
 }
 
+# Takes a new environment's folder, then packages of conda-forge and options.
+create_conda() {
+  local conda
+  [[ -d $1/conda-meta ]] && return
+  conda=$(command -v micromamba || command -v mamba || command -v conda) || {
+    echo "this needs ${*:2} from conda-forge; install micromamba" >&2
+    return 1
+  }
+  quietly "$conda" create -y --override-channels -c conda-forge -p "$@" || {
+    rm -rf "$1"
+    return 1
+  }
+}
+
+# Takes a version such as 3.10, and puts that Python in build/python-3.10.
+install_conda_python() {
+  create_conda "$root/build/python-$1" "python=$1"
+}
+
 # Takes PROGRAM=PACKAGE pairs of conda-forge, since Debian has no S3 server.
 install_servers() {
   local pair conda missing=() verb=create prefix=$root/build/servers
@@ -114,15 +133,9 @@ install_transformers_4() {
 
 # In a folder of its own too, since the other tests are without it. PyPI's build needs a torch with CUDA.
 install_torchvision() {
-  [[ -d $root/build/torchvision ]] && return
-  local conda python
-  conda=$(command -v micromamba || command -v mamba || command -v conda) || {
-    echo "a test needs torchvision from conda-forge; install micromamba to run it" >&2
-    return 1
-  }
+  local python
   python=$("$venv/bin/python" -c 'import sys; print("py%d%d" % sys.version_info[:2])')
-  quietly "$conda" create -y -p "$root"/build/torchvision --no-deps --override-channels -c conda-forge \
-    "torchvision=0.28.*=cpu_$python*" libstdcxx libgcc
+  create_conda "$root"/build/torchvision "torchvision=0.28.*=cpu_$python*" libstdcxx libgcc --no-deps
 }
 
 install_test_packages() {

@@ -44,7 +44,7 @@ void raise(const facade::Failure& failure) {
   const Value fields = Tuple{{failure.kind, Bytes(failure.message), failure.number, Bytes(failure.detail)}};
   const Object error(
       PyObject_CallObject(imported("mstore._errors", "from_native"), Object(from_value(fields))));
-  PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error.get())), error);
+  PyErr_SetObject(type_of(error), error);
 }
 
 /// Lets Ctrl-C stop a long call, and tells `mstore.progress`.
@@ -98,7 +98,7 @@ PythonError::PythonError() {
 }
 
 void PythonError::restore() const {
-  PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(exception_.get())), exception_.get());
+  PyErr_SetObject(type_of(exception_.get()), exception_.get());
 }
 
 bool attempt(const std::function<void()>& work) {

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <memory>
 
+#include "dlpack_tensor.hpp"
+
 namespace mstore::host {
 namespace {
 
@@ -11,15 +13,7 @@ constexpr const char* unconsumed = "dltensor";
 
 /// The layout of `DLManagedTensor`, which the protocol fixes.
 struct ManagedTensor {
-  const void* data = nullptr;
-  /// Main memory.
-  std::int32_t device_type = 1;
-  std::int32_t device_number = 0;
-  std::int32_t rank = 0;
-  std::uint32_t element_type = 0;
-  const std::int64_t* shape = nullptr;
-  const std::int64_t* strides = nullptr;
-  std::uint64_t byte_offset = 0;
+  DlpackTensor tensor;
   void* context = nullptr;
   void (*release)(ManagedTensor*) = nullptr;
 };
@@ -54,11 +48,11 @@ Object dlpack_capsule(const TensorView& tensor, PyObject* sample) {
   for (std::size_t i = 0; i < tensor.rank(); ++i) {
     if (lent->shape[i] <= 1 && lent->strides[i] >> 48 != 0) lent->strides[i] = 0;
   }
-  lent->managed = {.data = tensor.data(),
-                   .rank = static_cast<std::int32_t>(tensor.rank()),
-                   .element_type = managed_in(sample)->element_type,
-                   .shape = lent->shape.data(),
-                   .strides = lent->strides.data(),
+  lent->managed = {.tensor = {.data = tensor.data(),
+                              .rank = static_cast<std::int32_t>(tensor.rank()),
+                              .element_type = managed_in(sample)->tensor.element_type,
+                              .shape = lent->shape.data(),
+                              .strides = lent->strides.data()},
                    .context = lent.get(),
                    .release = release_lent};
   Object capsule(PyCapsule_New(&lent->managed, unconsumed, drop_capsule));

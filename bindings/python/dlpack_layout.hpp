@@ -4,6 +4,7 @@
 #include <optional>
 #include <span>
 
+#include "dlpack_tensor.hpp"
 #include "object.hpp"
 
 namespace mstore::host {
@@ -32,34 +33,26 @@ class LayoutReader {
   /// Empty if the class has no such table, or the tensor has no address in main memory.
   std::optional<Layout> read(PyObject* tensor) const {
     if (describe_ == nullptr) return {};
-    Described found{};
+    DlpackTensor found;
     if (describe_(tensor, &found) != 0) {
       PyErr_Clear();
       return {};
     }
     const auto rank = static_cast<std::size_t>(found.rank);
-    if (found.device_type != cpu || found.data == nullptr || (rank > 0 && found.strides == nullptr))
+    if (found.device_type != DlpackTensor::main_memory || found.data == nullptr ||
+        (rank > 0 && found.strides == nullptr))
       return {};
-    return Layout{found.data + found.offset, {found.shape, rank}, {found.strides, rank}};
+    return Layout{found.data + found.byte_offset, {found.shape, rank}, {found.strides, rank}};
   }
 
  private:
-  // The binary layouts of DLPack 1's `DLTensor` and `DLPackExchangeAPI`.
-  struct Described {
-    const std::byte* data;
-    std::int32_t device_type, device_index, rank;
-    std::uint32_t dtype;
-    const std::int64_t* shape;
-    const std::int64_t* strides;
-    std::uint64_t offset;
-  };
-  using Describe = int (*)(void* tensor, Described* out);
+  using Describe = int (*)(void* tensor, DlpackTensor* out);
+  /// The binary layout of DLPack 1's `DLPackExchangeAPI`.
   struct Table {
     std::uint32_t major, minor;
     const void *older, *allocate, *export_owned, *import_owned;
     Describe describe;
   };
-  static constexpr std::int32_t cpu = 1;
 
   Describe describe_ = nullptr;
 };

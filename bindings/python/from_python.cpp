@@ -26,7 +26,11 @@ std::string_view bytes_in(PyObject* object) {
 constexpr const char* order_advice = "; check the order of the arguments";
 
 bool is_path_like(PyObject* object) {
-  return PyObject_HasAttrString(reinterpret_cast<PyObject*>(Py_TYPE(object)), "__fspath__") != 0;
+  return PyObject_HasAttrString(type_of(object), "__fspath__") != 0;
+}
+
+std::string type_name(PyObject* object) {
+  return std::string(bytes_in(Object(PyUnicode_AsUTF8String(attribute(type_of(object), "__name__")))));
 }
 
 Dims dims_of(PyObject* tuple) {
@@ -36,16 +40,16 @@ Dims dims_of(PyObject* tuple) {
 }
 
 bool are_all_str(PyObject* list) {
-  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(list); ++i) {
-    if (!PyUnicode_Check(PyList_GET_ITEM(list, i))) return false;
+  for (Py_ssize_t i = 0; i < PyList_Size(list); ++i) {
+    if (!PyUnicode_Check(PyList_GetItem(list, i))) return false;
   }
   return true;
 }
 
 Object values_under(PyObject* keys, PyObject* mapping) {
   Object values(PyList_New(0));
-  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(keys); ++i)
-    check(PyList_Append(values, Object(PyObject_GetItem(mapping, PyList_GET_ITEM(keys, i)))));
+  for (Py_ssize_t i = 0; i < PyList_Size(keys); ++i)
+    check(PyList_Append(values, Object(PyObject_GetItem(mapping, PyList_GetItem(keys, i)))));
   return values;
 }
 
@@ -79,7 +83,7 @@ Object get(PyObject* object, PyObject* name) {
 }
 
 Object method(PyObject* object, PyObject* name) {
-  return Object(PyObject_CallMethodNoArgs(object, name));
+  return Object(PyObject_CallMethodObjArgs(object, name, nullptr));
 }
 
 /// What a torch tensor said of itself.
@@ -105,7 +109,7 @@ class Encoder : facade::TreeWalk {
     if (object == Py_None) return {};
     if (PyBool_Check(object)) return object == Py_True;
     if (PyLong_CheckExact(object)) return whole_number(object);
-    if (PyFloat_CheckExact(object)) return PyFloat_AS_DOUBLE(object);
+    if (PyFloat_CheckExact(object)) return PyFloat_AsDouble(object);
     if (PyUnicode_CheckExact(object)) return text(object);
     if (PyBytes_CheckExact(object)) return Bytes(bytes_in(object), keep(object));
     if (const Object record = container_record(object); record != Py_None) return lowered(record);
@@ -132,7 +136,7 @@ class Encoder : facade::TreeWalk {
 
   /// Calls a function of `mstore._leaves`, which refuses a value with a `TypeError`.
   Object ask(const char* function, PyObject* argument) {
-    PyObject* result = PyObject_CallOneArg(imported("mstore._leaves", function), argument);
+    PyObject* result = PyObject_CallFunctionObjArgs(imported("mstore._leaves", function), argument, nullptr);
     if (result != nullptr || PyErr_ExceptionMatches(PyExc_TypeError) == 0) return Object(result);
     refuse(to_text(Object(PyObject_Str(PythonError().get()))));
   }
@@ -140,7 +144,7 @@ class Encoder : facade::TreeWalk {
   /// None, unless it is one of the few subclasses of dict and tuple that a load makes again.
   Object container_record(PyObject* object) const {
     const bool is_subclass =
-        (PyDict_Check(object) && !PyDict_CheckExact(object) && !PyODict_CheckExact(object)) ||
+        (PyDict_Check(object) && !PyDict_CheckExact(object) && type_of(object) != ordered_dict_class()) ||
         (PyTuple_Check(object) && !PyTuple_CheckExact(object));
     // What reads a composite's shape takes a torch.Size for the tuple that it is.
     if (!is_subclass || in_composite_) return Object::borrow(Py_None);
@@ -167,8 +171,8 @@ class Encoder : facade::TreeWalk {
   std::vector<Value> items(PyObject* sequence) {
     const Object snapshot(PySequence_Tuple(sequence));
     std::vector<Value> values;
-    values.reserve(static_cast<std::size_t>(PyTuple_GET_SIZE(snapshot.get())));
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(snapshot.get()); ++i)
+    values.reserve(static_cast<std::size_t>(PyTuple_Size(snapshot)));
+    for (Py_ssize_t i = 0; i < PyTuple_Size(snapshot); ++i)
       values.push_back(child(std::int64_t{i}, item(snapshot, i)));
     return values;
   }
@@ -178,13 +182,13 @@ class Encoder : facade::TreeWalk {
     const Object keys(PySequence_List(object));
     const Object values = values_under(keys, object);
     std::vector<std::pair<Value, Value>> all;
-    all.reserve(static_cast<std::size_t>(PyList_GET_SIZE(keys.get())));
-    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(keys.get()); ++i) {
-      PyObject* given = PyList_GET_ITEM(keys.get(), i);
+    all.reserve(static_cast<std::size_t>(PyList_Size(keys)));
+    for (Py_ssize_t i = 0; i < PyList_Size(keys); ++i) {
+      PyObject* given = PyList_GetItem(keys, i);
       Value key = PyUnicode_Check(given)     ? text(given)
                   : PyLong_CheckExact(given) ? whole_number(given)
                                              : child(std::string("@keys"), given);
-      Value value = child(key_label(key), PyList_GET_ITEM(values.get(), i));
+      Value value = child(key_label(key), PyList_GetItem(values, i));
       all.emplace_back(std::move(key), std::move(value));
     }
     return all;
@@ -192,21 +196,22 @@ class Encoder : facade::TreeWalk {
 
   Dict dict(PyObject* object) {
     std::optional<Value> state_metadata;
-    if (PyODict_Check(object)) {
+    const bool ordered = PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(ordered_dict_class()));
+    if (ordered) {
       // Not by getattr: some subclasses make up a value for any attribute.
       const Object attributes(PyObject_GenericGetDict(object, nullptr));
       if (PyObject* metadata = PyDict_GetItemString(attributes, "_metadata"))
         state_metadata = child(std::string("_metadata"), Object::borrow(metadata));
     }
     const Object keys(PySequence_List(object));
-    if (!are_all_str(keys)) return dict_of(pairs(object), PyODict_Check(object), std::move(state_metadata));
+    if (!are_all_str(keys)) return dict_of(pairs(object), ordered, std::move(state_metadata));
     // The usual case, with no list of pairs in between.
     const Object values = values_under(keys, object);
-    Dict made = dict_of({}, PyODict_Check(object), std::move(state_metadata));
-    made.members.reserve(static_cast<std::size_t>(PyList_GET_SIZE(keys.get())));
-    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(keys.get()); ++i) {
-      Member& member = made.members.emplace_back(Member{text(PyList_GET_ITEM(keys.get(), i)), {}});
-      member.value = child(member.key, PyList_GET_ITEM(values.get(), i));
+    Dict made = dict_of({}, ordered, std::move(state_metadata));
+    made.members.reserve(static_cast<std::size_t>(PyList_Size(keys)));
+    for (Py_ssize_t i = 0; i < PyList_Size(keys); ++i) {
+      Member& member = made.members.emplace_back(Member{text(PyList_GetItem(keys, i)), {}});
+      member.value = child(member.key, PyList_GetItem(values, i));
     }
     return made;
   }
@@ -250,8 +255,9 @@ class Encoder : facade::TreeWalk {
     while (PyArray_Check(base) && PyArray_BASE(reinterpret_cast<PyArrayObject*>(base)) != nullptr) {
       base = PyArray_BASE(reinterpret_cast<PyArrayObject*>(base));
     }
-    if (PyMemoryView_Check(base) && PyMemoryView_GET_BASE(base) != nullptr)
-      base = PyMemoryView_GET_BASE(base);
+    if (PyMemoryView_Check(base)) {
+      if (const Object viewed = attribute(base, "obj"); viewed != Py_None) base = viewed;
+    }
     return TensorView::borrow(PyArray_DATA(source), type, std::move(shape), std::move(strides), keep(object),
                               base);
   }
@@ -263,7 +269,7 @@ class Encoder : facade::TreeWalk {
       if (module == nullptr || module == Py_None) return {};
       torch_.emplace(module);
     }
-    auto* const kind = reinterpret_cast<PyObject*>(Py_TYPE(object));
+    PyObject* const kind = type_of(object);
     if (kind != torch_->tensor && kind != torch_->parameter) return {};
     std::optional<DenseTensor> tensor = read_dense(object);
     // `.data` is a copy that no other thread has, but making one of every tensor would slow a save.
@@ -278,7 +284,7 @@ class Encoder : facade::TreeWalk {
   /// It keeps the GIL, which a busy thread would take for 5 ms each time that `is_neg` let go of it.
   bool may_have_flags(PyObject* object) const {
     if (torch_->flags_of == Py_None) return true;
-    PyObject* flags = PyObject_CallOneArg(torch_->flags_of, object);
+    PyObject* flags = PyObject_CallFunctionObjArgs(torch_->flags_of, object, nullptr);
     if (flags != nullptr || PyErr_ExceptionMatches(PyExc_RuntimeError) == 0)
       return PyDict_Size(Object(flags)) != 0;
     // torch refuses a tensor of zeros that has no storage, and `view_of` will too.
@@ -422,7 +428,7 @@ Value to_member(const std::string& name, PyObject* object) {
 
 std::string to_text(PyObject* object) {
   if (!PyUnicode_Check(object)) {
-    throw ArgumentError(cat("a name must be a str, not ", Py_TYPE(object)->tp_name,
+    throw ArgumentError(cat("a name must be a str, not ", type_name(object),
                             is_path_like(object) ? "; load_file and open_file take paths" : order_advice));
   }
   // A lone surrogate gets through, for the library to refuse as it does any other bad name.
@@ -431,7 +437,7 @@ std::string to_text(PyObject* object) {
 
 facade::Path to_path(PyObject* object) {
   if (!PyUnicode_Check(object) && !PyBytes_Check(object) && !is_path_like(object))
-    throw ArgumentError(cat("a path must be a str or a Path, not ", Py_TYPE(object)->tp_name, order_advice));
+    throw ArgumentError(cat("a path must be a str or a Path, not ", type_name(object), order_advice));
   PyObject* bytes = nullptr;
   PyUnicode_FSConverter(object, static_cast<void*>(&bytes));
   return {std::string(bytes_in(Object(bytes)))};

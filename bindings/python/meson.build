@@ -21,6 +21,8 @@ python_wrapper = custom_target(
   install_tag: ['devel', 'python-runtime'],
 )
 
+# The stable ABI has the buffer protocol from 3.11. Our own code always keeps to it, so that it is what the tests run.
+stable_abi = python.language_version().version_compare('>=3.11') and python.get_variable('Py_GIL_DISABLED', 0) != 1
 python_glue = static_library(
   'python_glue',
   'call.cpp',
@@ -30,20 +32,28 @@ python_glue = static_library(
   'parking.cpp',
   'script.cpp',
   'to_python.cpp',
+  cpp_args: stable_abi ? ['-DPy_LIMITED_API=0x030b0000'] : [],
   dependencies: python_deps,
   gnu_symbol_visibility: 'inlineshidden',
   pic: true,
 )
 
+# SWIG's code keeps to it from 4.2.
+abi = {}
+if stable_abi and swig.version().version_compare('>=4.2') and meson.version().version_compare('>=1.3')
+  abi = {'limited_api': '3.11'}
+endif
 products += python.extension_module(
   '_mstore',
   python_wrapper[0],
   cpp_args: generated_code_args,
   link_with: python_glue,
-  link_args: '-Wl,--exclude-libs,ALL',
+  link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map',
+  link_depends: 'exports.map',
   dependencies: python_deps,
   subdir: 'mstore',
   install: true,
+  kwargs: abi,
 )
 
 install_subdir(

@@ -96,6 +96,17 @@ inline Object imported(const char* module, const char* name) {
   return attribute(Object(PyImport_ImportModule(module)), name);
 }
 
+inline PyObject* type_of(PyObject* object) {
+  return reinterpret_cast<PyObject*>(Py_TYPE(object));
+}
+
+inline PyObject* ordered_dict_class() {
+  // Not a static's initialiser: an import can let go of the GIL, which would deadlock with its guard.
+  static PyObject* found = nullptr;
+  if (found == nullptr) found = imported("collections", "OrderedDict").release();
+  return found;
+}
+
 inline Object integer(std::int64_t value) {
   return Object(PyLong_FromLongLong(value));
 }

@@ -31,7 +31,8 @@ Object code(DType dtype) {
 
 Object tuple_of(const Dims& dims) {
   Object tuple(PyTuple_New(static_cast<Py_ssize_t>(dims.size())));
-  for (std::size_t i = 0; i < dims.size(); ++i) PyTuple_SET_ITEM(tuple.get(), i, integer(dims[i]).release());
+  for (std::size_t i = 0; i < dims.size(); ++i)
+    check(PyTuple_SetItem(tuple, static_cast<Py_ssize_t>(i), integer(dims[i]).release()));
   return tuple;
 }
 
@@ -101,7 +102,7 @@ class Decoder {
   }
   Object make(const Dict& value) {
     if (const std::optional<RecordView> parts = view_record(value)) return object_from(*parts);
-    Object dict(value.ordered || value.state_metadata ? PyODict_New() : PyDict_New());
+    Object dict = value.ordered || value.state_metadata ? call(ordered_dict_class()) : Object(PyDict_New());
     for (const Member& member : value.members) {
       check(PyObject_SetItem(dict, std::visit([](const auto& key) { return make(key); }, member.key),
                              decode(member.value)));
@@ -175,9 +176,11 @@ class Decoder {
   template <typename Make>
   Object cached(PyObject* key, Make&& create) {
     if (PyObject* known = PyDict_GetItem(cache_, key)) return Object::borrow(known);
-    // Another thread may get in first while this one is in Python code.
-    const Object created = create();
-    return Object(Py_XNewRef(PyDict_SetDefault(cache_, key, created)));
+    Object created = create();
+    // Another thread may have got in first while this one was in Python code.
+    if (PyObject* known = PyDict_GetItem(cache_, key)) return Object::borrow(known);
+    check(PyDict_SetItem(cache_, key, created));
+    return created;
   }
 
   const Carrier& carrier(DType dtype, bool torch) {
@@ -219,8 +222,7 @@ class Decoder {
       last_owner_ = owner_of(view.buffer());
       last_owned_ = view.buffer().owner;
     }
-    return Object(
-        PyObject_CallOneArg(how.to_torch, array(view, how.numpy_dtype, Object::borrow(last_owner_))));
+    return call(how.to_torch, array(view, how.numpy_dtype, Object::borrow(last_owner_)));
   }
 
   Object fresh(const TensorView& tensor, bool torch) {
