@@ -76,7 +76,7 @@ create_conda() {
     echo "this needs ${*:2} from conda-forge; install micromamba" >&2
     return 1
   }
-  quietly "$conda" create -y --override-channels -c conda-forge -p "$@" || {
+  quietly "$conda" create -y --override-channels -c conda-forge -p "$(realpath -m "$1")" "${@:2}" || {
     rm -rf "$1"
     return 1
   }

@@ -1,4 +1,7 @@
-"""Saves, imports, loads, inspects and exports. test_install.py runs this in each new environment."""
+"""Saves, imports, loads, inspects, exports, pushes and pulls, in a new environment.
+
+It takes an empty remote, then the words that start the command, if any must.
+"""
 
 import importlib.metadata
 import json
@@ -11,10 +14,12 @@ import numpy as np
 
 import mstore
 
+location, *loader = sys.argv[1:]
+
 
 def command(*arguments):
-    program = Path(sys.prefix, "bin", "mstore")
-    return subprocess.run([program, "--store", "my models", *arguments], stdout=subprocess.PIPE, check=True).stdout
+    program = [*loader, Path(sys.prefix, "bin", "mstore"), "--store", "my models"]
+    return subprocess.run([*program, *arguments], stdout=subprocess.PIPE, check=True).stdout
 
 
 def contents(tree):
@@ -46,3 +51,14 @@ assert contents(store.load("again", verify=True)) == contents(weights)
 np.savez_compressed("body.npz", body=weights["body"])
 assert contents(store.load(store.import_model("body.npz", "body"))) == contents({"body": weights["body"]})
 command("verify")
+
+matrix = np.random.default_rng(0).standard_normal(1 << 20, np.float32)
+store.save("trained", {"matrix": matrix})
+store.push(location, "trained")
+host = mstore.Store("host")
+host.pull(location, "trained")
+matrix[::100] += 1
+store.save("trained", {"matrix": matrix})
+command("push", location, "trained")
+assert host.pull(location, "trained").moved_bytes < matrix.nbytes / 10
+np.testing.assert_array_equal(host.load("trained")["matrix"], matrix)
