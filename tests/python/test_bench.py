@@ -4,6 +4,7 @@ import http.client
 import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -32,6 +33,15 @@ def test_the_gpu_suite_can_be_rehearsed_on_the_cpu(tmp_path, monkeypatch):
     test_a_suite_gives_samples_for_both_sides("gpu", tmp_path)
     peers = {row["peer_name"] for row in json.loads((tmp_path / "rows.json").read_text())}
     assert peers >= {"a bare pinned copy", "safetensors", "torch.save with fsync", "dcp.async_save"}
+
+
+def test_the_chart_shows_the_figures_of_the_page(monkeypatch):
+    monkeypatch.syspath_prepend(RUN.parent)
+    chart = importlib.import_module("chart")
+    texts = re.findall(r">([^<>]+)</text>", (chart.DOCS / "performance.svg").read_text())
+    for title, bars in chart.HEADLINES.items():
+        end = texts.index(title)
+        assert texts[end - len(bars) : end] == [chart.ratios()[row] for row in bars.values()], "run chart.py"
 
 
 def test_the_relay_counts_requests_and_bytes(monkeypatch):
