@@ -65,7 +65,10 @@ if perl_option.allowed()
 endif
 
 if get_option('tests')
-  gtest = [dependency('gtest', main: true, required: false), dependency('gmock', required: false)]
+  gtest = [
+    dependency('gtest', main: true, include_type: 'system', required: false),
+    dependency('gmock', required: false),
+  ]
   found += {'libgtest-dev': gtest[0].found(), 'libgmock-dev': gtest[1].found()}
 endif
 
