@@ -38,23 +38,21 @@ python_glue = static_library(
   pic: true,
 )
 
+extension = {
+  'cpp_args': generated_code_args,
+  'link_with': python_glue,
+  'link_args': '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map',
+  'link_depends': 'exports.map',
+  'dependencies': python_deps,
+  'subdir': 'mstore',
+  'install': true,
+}
 # SWIG's code keeps to it from 4.2.
-abi = {}
 if stable_abi and swig.version().version_compare('>=4.2') and meson.version().version_compare('>=1.3')
-  abi = {'limited_api': '3.11'}
+  products += python.extension_module('_mstore', python_wrapper[0], limited_api: '3.11', kwargs: extension)
+else
+  products += python.extension_module('_mstore', python_wrapper[0], kwargs: extension)
 endif
-products += python.extension_module(
-  '_mstore',
-  python_wrapper[0],
-  cpp_args: generated_code_args,
-  link_with: python_glue,
-  link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map',
-  link_depends: 'exports.map',
-  dependencies: python_deps,
-  subdir: 'mstore',
-  install: true,
-  kwargs: abi,
-)
 
 install_subdir(
   'mstore',
