@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <boost/uuid/detail/md5.hpp>
 #include <filesystem>
 
+#include "base/md5.hpp"
 #include "base/report.hpp"
 #include "base/text.hpp"
 #include "tensor/memory.hpp"
@@ -24,20 +24,12 @@ constexpr std::array<std::optional<DType>, 10> weight_types = {
 std::string md5_of(Stretch bytes) {
   constexpr std::size_t step = 1 << 20;
   std::string scratch;
-  boost::uuids::detail::md5 hash;
+  Md5 hash;
   for (std::size_t done = 0; done < bytes.size(); done += step) {
-    const std::string_view piece = bytes.substr(done, step).read_through(scratch);
-    hash.process_bytes(piece.data(), piece.size());
+    hash.add(bytes.substr(done, step).read_through(scratch));
     report_progress({"verifying", done, bytes.size()});
   }
-  boost::uuids::detail::md5::digest_type words;
-  hash.get_digest(words);
-  // Bytes or big-endian words, by Boost's version.
-  std::string digest;
-  for (const auto word : words) {
-    for (std::size_t i = sizeof word; i-- > 0;) digest += static_cast<char>(word >> (8 * i));
-  }
-  return digest;
+  return hash.finish();
 }
 
 class WeightReader {

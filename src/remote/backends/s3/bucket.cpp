@@ -1,9 +1,5 @@
 #include "remote/backends/s3/bucket.hpp"
 
-// As in base/sha256.cpp.
-#define OPENSSL_SUPPRESS_DEPRECATED
-#include <openssl/md5.h>
-
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -11,6 +7,7 @@
 #include <utility>
 
 #include "base/fork.hpp"
+#include "base/md5.hpp"
 #include "base/text.hpp"
 #include "mstore/error.hpp"
 #include "remote/backends/s3/listing.hpp"
@@ -27,12 +24,7 @@ constexpr std::uint64_t most_page_bytes = 16 << 20;
 constexpr char generation_mark = ' ';
 
 std::string content_md5(std::string_view body) {
-  MD5_CTX state;
-  std::array<unsigned char, MD5_DIGEST_LENGTH> sum{};
-  MD5_Init(&state);
-  MD5_Update(&state, body.data(), body.size());
-  MD5_Final(sum.data(), &state);
-  return net::base64(text_of(std::as_bytes(std::span(sum))));
+  return net::base64(Md5().add(body).finish());
 }
 
 /// As a bucket does that retains objects by default, with Object Lock.
