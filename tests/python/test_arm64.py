@@ -13,7 +13,9 @@ import mstore
 BUILD = ROOT / "build/arm64"
 QEMU = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
 # Not the suites of faults and races, which repeat their work thousands of times.
-SUITES = "CodedBytes Coding Deltas Distance Catalogs Collecting Compact Comparing Deriving FileHeader FolderRemote Graph"
+SUITES = (
+    "CodedBytes Coding Deltas Distance Catalogs Collecting Compact Comparing Deriving FileHeader FolderRemote Graph"
+)
 SUITES += " GraphFiles Inflater Moving Ops Quantize Reading Records Refs TreeEdit Verifying Writing ZerosLike"
 
 pytestmark = [pytest.mark.long, pytest.mark.xdist_group("arm64")]
