@@ -112,16 +112,11 @@ install_long_packages() {
 
 # Takes the name of a list in tools/needs. torch comes from conda-forge, since PyPI's is several gigabytes with CUDA.
 install_oldest() {
-  local list=$root/tools/needs/$1.pip prefix=$root/build/$1 conda torch
+  local list=$root/tools/needs/$1.pip prefix=$root/build/$1 torch
   cmp -s "$list" "$prefix/installed.pip" && return
-  conda=$(command -v micromamba || command -v mamba || command -v conda) || {
-    echo "a test needs old releases of torch from conda-forge; install micromamba to run it" >&2
-    return 1
-  }
   torch=$(sed -n 's/^torch==\(.*\)\.\*$/\1.0/p' "$list")
   rm -rf "$prefix"
-  quietly "$conda" create -y -p "$prefix" --override-channels -c conda-forge python=3.11 pip \
-    "pytorch=$torch=cpu_generic*" "$(grep '^numpy==' "$list")" &&
+  create_conda "$prefix" python=3.11 pip "pytorch=$torch=cpu_generic*" "$(grep '^numpy==' "$list")" &&
     install_python "$prefix" "$list" && cp "$list" "$prefix/installed.pip"
 }
 
