@@ -3,7 +3,7 @@ assert(numpy_query.returncode() == 0, 'NumPy is missing; run: @0@ -m pip install
 numpy_include = numpy_query.stdout().strip()
 python_deps = [
   facade_dep,
-  python.dependency().as_system(),
+  python.dependency(static: false).as_system(),
   declare_dependency(compile_args: ['-isystem', numpy_include]),
 ]
 
