@@ -25,6 +25,9 @@ if cpp.get_id() == 'gcc'
   add_project_arguments(cpp.get_supported_arguments('-Wno-dangling-reference'), language: 'cpp')
 endif
 
+# For code that runs once a call or a request, where optimising more would only lengthen the build.
+lightly_optimised = get_option('optimization') in ['2', '3'] ? ['optimization=1'] : []
+
 public_includes = include_directories('include')
 subdir('schema')
 subdir('src')

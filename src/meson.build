@@ -56,6 +56,7 @@ foreach folders : [
     include_directories: includes,
     dependencies: libraries + schema_dep,
     gnu_symbol_visibility: 'inlineshidden',
+    override_options: folders[0] in ['net', 'hub'] ? lightly_optimised : [],
     pic: true,
   )
 endforeach

@@ -47,6 +47,7 @@ perl_module = shared_module(
   perl_wrapper[0],
   name_prefix: '',
   cpp_args: generated_code_args,
+  override_options: lightly_optimised,
   link_with: perl_glue,
   link_args: '-Wl,--exclude-libs,ALL',
   dependencies: perl_deps,

@@ -40,6 +40,7 @@ python_glue = static_library(
 
 extension = {
   'cpp_args': generated_code_args,
+  'override_options': lightly_optimised,
   'link_with': python_glue,
   'link_args': '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map',
   'link_depends': 'exports.map',

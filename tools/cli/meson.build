@@ -18,6 +18,7 @@ command = executable(
   'tree.cpp',
   'upkeep.cpp',
   dependencies: core_dep,
+  override_options: lightly_optimised,
   install: true,
 )
 
