@@ -35,6 +35,10 @@ class Headers:
         dump = ["-fsyntax-only", "-Xclang", "-ast-dump=json", "-Xclang", "-ast-dump-filter=mstore", "-"]
         text = subprocess.check_output([*CLANG, *dump], input=self.source).decode()
         namespaces = json.loads("[" + text.replace("\n}\n{", "\n},\n{") + "]")
+        # Members that are defined in a header, after their class.
+        self.inline = {
+            child.get("mangledName") for node in namespaces for child in node["inner"] if child.get("inline")
+        }
         self.declarations = [found for node in namespaces for found in self.within(node, "")]
 
     def text(self, node: dict) -> str:
@@ -67,11 +71,12 @@ class Headers:
         inner = node.get("inner", [])
         result, qualifiers = re.fullmatch(r"(.*?) ?\(.*\)(.*)", node["type"]["qualType"]).groups()
         marks = [mark for mark in ("explicit", "static", "virtual") if mark in self.text(node).split()[:2]]
+        symbol = node.get("mangledName")
         is_inline = node.get("explicitlyDefaulted") or any(child["kind"] == "CompoundStmt" for child in inner)
         return Declaration(
             " ".join(["function", name, *marks, *qualifiers.split(), "->", result]),
             tuple(self.parameter(child) for child in inner if child["kind"] == "ParmVarDecl"),
-            None if is_inline or node.get("pure") else node.get("mangledName"),
+            None if is_inline or node.get("pure") or symbol in self.inline else symbol,
         )
 
     def record(self, node: dict, name: str) -> Iterator[Declaration]:

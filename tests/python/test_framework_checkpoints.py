@@ -19,6 +19,10 @@ def assert_describes(ours, theirs):
     if isinstance(ours, mstore.Record):
         if ours.type == "mstore.cycle":
             return
+        if isinstance(theirs, enum.Enum) and ours.type == "builtins.getattr":
+            # As the first releases of Python 3.11 pickle it.
+            assert_describes(ours.args, (type(theirs), theirs.name))
+            return
         kind = theirs if ours.form == "name" else type(theirs)
         assert ours.type == f"{kind.__module__}.{kind.__qualname__}"
         if isinstance(theirs, enum.Enum):

@@ -28,6 +28,7 @@ def resident():
             total += int(line.split()[1]) << 10
     return total
 def become_nobody(may_read_pagemap):
+    import mstore._leaves  # The package may lie where that user cannot read.
     os.setgid(65534)
     os.setuid(65534)
     ctypes.CDLL(None).prctl(4, may_read_pagemap, 0, 0, 0)  # PR_SET_DUMPABLE
