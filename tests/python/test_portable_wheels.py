@@ -13,6 +13,12 @@ PLATFORM = f"manylinux_2_28_{platform.machine()}"
 pytestmark = [pytest.mark.long, pytest.mark.xdist_group("portable")]
 
 
+@pytest.fixture(autouse=True)
+def _no_preloading(monkeypatch):
+    """tools/check preloads a library of this system's."""
+    monkeypatch.delenv("LD_PRELOAD", raising=False)
+
+
 @pytest.fixture(scope="module")
 def dist(tmp_path_factory):
     clone = commit_working_tree(tmp_path_factory.mktemp("clone"))
