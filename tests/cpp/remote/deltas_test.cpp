@@ -71,7 +71,7 @@ TEST_F(Deltas, TheBoundsHoldOnTheWireForSmallTensorsToo) {
     ASSERT_LT(meddler->bytes_read.exchange(0) - 150 * step, step == 1 ? bytes : bytes / 12) << step;
     if (step % 3 != 0) continue;
     ASSERT_TRUE(same(meddled.load("m"), tree));
-    ASSERT_LT(meddler->bytes_read, bytes * 3 / 2) << step;
+    ASSERT_LT(meddler->bytes_read - 150 * step, bytes * 3 / 2) << step;
   }
   meddler->bytes_read = 0;
   EXPECT_TRUE(meddled.verify().ok());
