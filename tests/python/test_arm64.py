@@ -56,7 +56,7 @@ def test_deltas_cross_in_both_directions(store, tmp_path, dtype):
     here = store.push(tmp_path / "from-here", "m", all=True)
     there = json.loads(command("push", tmp_path / "from-arm", "m", "--all", "--json"))
     assert there["moved_bytes"] == pytest.approx(here.moved_bytes, rel=0.01)
-    assert here.moved_bytes < 2 * versions[0].nbytes
+    assert here.moved_bytes_each[1] < versions[1].nbytes / 10
 
     command("--store", tmp_path / "arm", "pull", tmp_path / "from-here", "m", "--all")
     for place in (mstore.Store(tmp_path / "arm"), mstore.Remote(tmp_path / "from-arm")):
