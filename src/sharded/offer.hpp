@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "base/digest.hpp"
 #include "sharded/wire.hpp"
 #include "tree/encoder.hpp"
 

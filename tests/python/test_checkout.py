@@ -315,7 +315,9 @@ def test_llama_cpp_runs_it(store, tmp_path, cli):
 
     def complete(path):
         command = [program, "-m", path, "-p", "w1", "-n", "12", "--temp", "0", "-t", "1", "-no-cnv", "--offline"]
-        return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=300).stdout
+        # On a busy machine, it may exit before its logging thread has printed everything.
+        texts = (subprocess.check_output(command, stdin=subprocess.DEVNULL, timeout=300) for _ in range(10))
+        return next(text for text in texts if text.endswith(b"\n\n"))
 
     write_llama(tmp_path / "tiny.gguf")
     cli("import", tmp_path / "tiny.gguf", "tiny")
