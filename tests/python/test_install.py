@@ -71,7 +71,7 @@ def configure_as_subproject(tmp_path):
     folder = example_in(tmp_path)
     (folder / "subprojects").mkdir()
     (folder / "subprojects" / "mstore").symlink_to(ROOT)
-    run("meson", "setup", "build", "--force-fallback-for=mstore", "--buildtype=plain", "--unity=on", cwd=folder)
+    run("meson", "setup", "build", "--force-fallback-for=mstore", "--buildtype=plain", cwd=folder)
     return folder / "build"
 
 
@@ -84,6 +84,7 @@ def test_a_subproject_configures_without_the_bindings(tmp_path):
 
 @pytest.mark.long
 def test_the_example_builds_with_a_subproject(store, tmp_path):
+    """Each file is compiled alone here, as by default, so it must include what it uses."""
     build = configure_as_subproject(tmp_path)
     run("meson", "compile", "-C", build, "mlp")
     expected = save_perceptron(store)

@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 
+#include "base/arithmetic.hpp"
 #include "base/report.hpp"
 #include "formats/io/refusal.hpp"
 #include "tensor/backing.hpp"
