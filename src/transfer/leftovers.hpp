@@ -1,5 +1,6 @@
 #pragma once
 
+#include "model/catalog.hpp"
 #include "os/file_lock.hpp"
 #include "store/locks.hpp"
 
