@@ -51,7 +51,9 @@ def test_public_models_read_and_export_as_onnx_sees_them(fixtures, store, tmp_pa
     marked = list(tensors_in(onnx.load_from_string(model.files["model.onnx"])))
     assert [entry.value for tensor in marked for entry in tensor.external_data] == list(model)
     for flat_name, tensor in zip(model, tensors_in(original), strict=True):
-        np.testing.assert_array_equal(model[flat_name], numpy_helper.to_array(tensor), strict=True)
+        ours, theirs = model[flat_name], numpy_helper.to_array(tensor)
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+        np.testing.assert_array_equal(ours, theirs)
     store.export_model("m", tmp_path / "out.onnx")
     assert with_raw_data(onnx.load(tmp_path / "out.onnx")) == with_raw_data(original)
 
