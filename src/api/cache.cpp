@@ -15,14 +15,7 @@
 namespace mstore {
 namespace {
 
-std::string default_caches() {
-  if (std::string chosen = environment_variable("MSTORE_CACHE"); !chosen.empty()) return chosen;
-  if (const std::string caches = environment_variable("XDG_CACHE_HOME"); caches.starts_with('/'))
-    return caches + "/mstore";
-  const std::string home = environment_variable("HOME");
-  if (home.empty()) throw ArgumentError("there is no default cache, since HOME is not set; set MSTORE_CACHE");
-  return home + "/.cache/mstore";
-}
+constexpr DefaultFolder default_caches{"cache", "MSTORE_CACHE", "XDG_CACHE_HOME", ".cache"};
 
 /// Segments stay a small part of the cap, since gc holds one twice while it rewrites it.
 net::Call call_of(const Cache& cache) {
@@ -42,7 +35,7 @@ RemoteCache begin_call(const Cache& cache, const Ref& ref) {
 
 Cache::Cache(Remote remote, const std::filesystem::path& path, const CacheOptions& options)
     : remote_(std::move(remote)),
-      path_(os::absolute(path.empty() ? cat(default_caches(), "/", cache_folder_name(remote_.location()))
+      path_(os::absolute(path.empty() ? cat(default_caches.path(), "/", cache_folder_name(remote_.location()))
                                       : path.string())),
       options_(options) {}
 

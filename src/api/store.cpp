@@ -22,14 +22,7 @@
 namespace mstore {
 namespace {
 
-std::string default_path() {
-  if (std::string chosen = environment_variable("MSTORE_DIR"); !chosen.empty()) return chosen;
-  if (const std::string data = environment_variable("XDG_DATA_HOME"); data.starts_with('/'))
-    return data + "/mstore";
-  const std::string home = environment_variable("HOME");
-  if (home.empty()) throw ArgumentError("there is no default store, since HOME is not set; set MSTORE_DIR");
-  return home + "/.local/share/mstore";
-}
+constexpr DefaultFolder default_store{"store", "MSTORE_DIR", "XDG_DATA_HOME", ".local/share"};
 
 /// Reads a name's history under its locks, lets `change` at it, and writes it back.
 template <typename Change>
@@ -58,7 +51,7 @@ std::string_view library_version() {
   return MSTORE_VERSION;
 }
 
-Store::Store() : Store(default_path()) {}
+Store::Store() : Store(default_store.path()) {}
 
 Store::Store(const std::filesystem::path& path) : path_(os::absolute(path)) {}
 

@@ -23,4 +23,14 @@ std::optional<unsigned> count_variable(const char* name, unsigned most) {
   return static_cast<unsigned>(count);
 }
 
+std::string DefaultFolder::path() const {
+  if (std::string chosen = environment_variable(variable); !chosen.empty()) return chosen;
+  if (const std::string base = environment_variable(xdg_variable); base.starts_with('/'))
+    return base + "/mstore";
+  const std::string home = environment_variable("HOME");
+  if (home.empty())
+    throw ArgumentError(cat("there is no default ", what, ", since HOME is not set; set ", variable));
+  return cat(home, "/", under_home, "/mstore");
+}
+
 }  // namespace mstore
