@@ -68,11 +68,15 @@ install_mxnet() {
   cp "$root"/tools/needs/numpy1_names.py "${site[0]}" && echo "import numpy1_names" >"${site[0]}/numpy1_names.pth"
 }
 
+find_conda() {
+  command -v micromamba || command -v mamba || command -v conda
+}
+
 # Takes a new environment's folder, then packages of conda-forge and options.
 create_conda() {
   local conda
   [[ -d $1/conda-meta ]] && return
-  conda=$(command -v micromamba || command -v mamba || command -v conda) || {
+  conda=$(find_conda) || {
     echo "this needs ${*:2} from conda-forge; install micromamba" >&2
     return 1
   }
@@ -92,7 +96,7 @@ install_servers() {
   local pair conda missing=() verb=create prefix=$root/build/servers
   for pair; do [[ -x $prefix/bin/${pair%%=*} ]] || missing+=("${pair#*=}"); done
   ((${#missing[@]} > 0)) || return 0
-  if ! conda=$(command -v micromamba || command -v mamba || command -v conda); then
+  if ! conda=$(find_conda); then
     echo "some tests need ${missing[*]} from conda-forge; install micromamba to run them" >&2
     [[ ${CI:-} != true ]]
     return

@@ -1,17 +1,15 @@
 """The oldest releases that pyproject.toml allows. Other files' tests run on them, against the package under test."""
 
 import json
-import os
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
+from installing import ROOT, run
 
 import mstore
 
 HERE = Path(__file__).resolve().parent
-ROOT = HERE.parents[1]
 #: For each environment, pytest's arguments. `needs` marks the tests for which its libraries are too old.
 SUITES = {
     "oldest-1": [
@@ -71,16 +69,9 @@ def run_in(tmp_path):
     (tmp_path / "path").mkdir()
     (tmp_path / "path" / "mstore").symlink_to(package)
 
-    def run(name, *arguments):
-        command = [ROOT / "build" / name / "bin" / "python", *arguments]
-        environment = os.environ | {"PYTHONPATH": str(tmp_path / "path"), "OMP_NUM_THREADS": "1"}
-        # ONNX Runtime 1.22 copies lent weights as it starts. malloc would keep that memory once it is freed.
-        environment["MALLOC_MMAP_THRESHOLD_"] = str(1 << 20)
-        done = subprocess.run(command, env=environment, cwd=HERE, capture_output=True, text=True, check=False)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
-
-    return run
+    # ONNX Runtime 1.22 copies lent weights as it starts. malloc would keep that memory once it is freed.
+    environment = {"PYTHONPATH": tmp_path / "path", "OMP_NUM_THREADS": 1, "MALLOC_MMAP_THRESHOLD_": 1 << 20}
+    return lambda name, *arguments: run(ROOT / "build" / name / "bin/python", *arguments, cwd=HERE, **environment)
 
 
 @pytest.mark.long
