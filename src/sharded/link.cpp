@@ -61,15 +61,59 @@ void Party::throw_from(std::string_view message) {
   throw Error(text);
 }
 
+std::vector<std::uint32_t> Party::children() const {
+  std::vector<std::uint32_t> ranks;
+  for (std::uint32_t step = 1; (link_.rank & step) == 0 && step < link_.ranks - link_.rank; step *= 2)
+    ranks.push_back(link_.rank + step);
+  return ranks;
+}
+
+void Party::pass_on(std::uint32_t peer, const std::string& message) {
+  keep_failure([&] {
+    send(peer, is_sound() ? message + static_cast<char>(Status::sound)
+                          : std::string{static_cast<char>(Status::skipped)});
+  });
+}
+
+std::string Party::take_from(std::uint32_t peer) {
+  std::string message;
+  keep_failure([&] {
+    message = receive(peer);
+    if (static_cast<Status>(message.back()) != Status::sound) note_peer_failure();
+    message.pop_back();
+  });
+  return message;
+}
+
+void Party::reduce(const std::function<void(std::uint32_t, std::string_view)>& take,
+                   const std::function<std::string()>& make) {
+  for (const std::uint32_t child : children()) {
+    const std::string message = take_from(child);
+    attempt([&] { take(child, message); });
+  }
+  if (is_coordinator()) return;
+  std::string own;
+  attempt([&] { own = make(); });
+  pass_on(parent(), own);
+}
+
+std::string Party::broadcast(std::string message) {
+  if (!is_coordinator()) message = take_from(parent());
+  // The farthest has the most ranks below it.
+  for (std::vector<std::uint32_t> ranks = children(); !ranks.empty(); ranks.pop_back())
+    pass_on(ranks.back(), message);
+  return message;
+}
+
 void Party::gather(const std::function<std::string()>& make,
-                   const std::function<void(std::uint32_t, std::string_view)>& take) {
+                   const std::function<void(std::string_view)>& take) {
   std::string own;
   attempt([&] { own = make(); });
   if (!is_coordinator()) {
     own = is_sound() ? std::move(own) + static_cast<char>(Status::sound) : failure_message();
     return keep_failure([&] { send(0, std::move(own)); });
   }
-  attempt([&] { take(0, own); });
+  attempt([&] { take(own); });
   for (std::uint32_t rank = 1; rank < link_.ranks; ++rank) {
     keep_failure([&] {
       std::string message = receive(rank);
@@ -78,34 +122,27 @@ void Party::gather(const std::function<std::string()>& make,
       is_relayed_ |= status != Status::sound && !failure_;
       if (status != Status::sound) throw_from(message);
       message.pop_back();
-      if (is_sound()) take(rank, message);
+      if (is_sound()) take(message);
     });
   }
 }
 
-std::string Party::scatter(const std::function<std::string(std::uint32_t)>& make) {
+std::string Party::announce(std::string message) {
   if (!is_coordinator()) {
-    std::string message;
     keep_failure([&] { message = receive(0); });
     if (failure_) std::rethrow_exception(failure_);
     if (static_cast<Status>(message.back()) != Status::sound) throw_from(message);
     message.pop_back();
     return message;
   }
-  // All are made first, so that either every rank goes on or none does.
-  std::vector<std::string> messages(link_.ranks);
-  attempt([&] {
-    for (std::uint32_t rank = 0; rank < link_.ranks; ++rank) messages[rank] = make(rank);
-  });
   if (peer_failed_) keep_failure([] { throw Error("a rank failed, and did not say why"); });
   const bool goes_on = is_sound();
   for (std::uint32_t rank = 1; rank < link_.ranks; ++rank) {
-    keep_failure([&] {
-      send(rank, goes_on ? std::move(messages[rank]) + static_cast<char>(Status::sound) : failure_message());
-    });
+    keep_failure(
+        [&] { send(rank, goes_on ? message + static_cast<char>(Status::sound) : failure_message()); });
   }
   if (!goes_on) std::rethrow_exception(failure_);
-  return std::move(messages[0]);
+  return message;
 }
 
 }  // namespace mstore::sharded

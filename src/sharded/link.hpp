@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace mstore::sharded {
 
@@ -29,7 +30,8 @@ class Link {
 };
 
 /// One rank's side of a save's collective steps. A rank that fails skips its own work from then on, but still
-/// takes every step, so that no other waits for it in vain. All learn of it at the next `scatter`.
+/// takes every step, so that no other waits for it in vain. All learn of it at the next `announce` after a
+/// `gather`.
 class Party {
  public:
   explicit Party(Link& link) : link_(link) {}
@@ -43,11 +45,17 @@ class Party {
   /// Another rank has failed, and will tell the coordinator why.
   void note_peer_failure() { peer_failed_ = true; }
 
-  /// The coordinator is given each rank's message in turn.
-  void gather(const std::function<std::string()>& make,
-              const std::function<void(std::uint32_t rank, std::string_view)>& take);
-  /// Returns what the coordinator made for this rank. Throws on every rank if any has failed.
-  std::string scatter(const std::function<std::string(std::uint32_t rank)>& make);
+  /// Passes messages up a tree to the coordinator. A rank takes those of a few later ranks, in their order,
+  /// and then makes its own, which stands for them too.
+  void reduce(const std::function<void(std::uint32_t rank, std::string_view)>& take,
+              const std::function<std::string()>& make);
+  /// Passes the coordinator's message down that tree. It counts only while all is sound.
+  std::string broadcast(std::string message);
+  /// The coordinator is given each rank's message in turn, or the cause of its failure.
+  void gather(const std::function<std::string()>& make, const std::function<void(std::string_view)>& take);
+  /// Returns the coordinator's short message, which goes straight to each rank. Throws on all if any has
+  /// failed.
+  std::string announce(std::string message);
 
  private:
   enum class Status : char { sound, skipped, failed, in_conflict };
@@ -57,6 +65,12 @@ class Party {
   [[noreturn]] static void throw_from(std::string_view message);
   void send(std::uint32_t peer, std::string message);
   std::string receive(std::uint32_t peer);
+  /// In the tree, nearest first.
+  std::vector<std::uint32_t> children() const;
+  std::uint32_t parent() const { return link_.rank & (link_.rank - 1); }
+  /// These two tell of a failure, but not of its cause.
+  void pass_on(std::uint32_t peer, const std::string& message);
+  std::string take_from(std::uint32_t peer);
 
   Link& link_;
   std::exception_ptr failure_;

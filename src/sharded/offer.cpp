@@ -1,7 +1,5 @@
 #include "sharded/offer.hpp"
 
-#include <map>
-
 #include "sharded/box.hpp"
 #include "tree/decoder.hpp"
 #include "tree/names.hpp"
@@ -29,11 +27,11 @@ TreePath get_path(WireReader& in) {
   return path;
 }
 
-class OfferEncoder {
+class ItemMaker {
  public:
-  OfferEncoder(WireWriter& out, std::vector<TensorView>& tensors) : out_(out), tensors_(tensors) {}
+  ItemMaker(std::uint32_t rank, ShardLists& lists, OwnShards& own) : rank_(rank), lists_(lists), own_(own) {}
 
-  void add(const Holding& holding) {
+  Offer::Item make(const Holding& holding) {
     const std::string name = path_text(holding.path);
     if (holding.position && holding.value.get_if<TensorView>() == nullptr)
       throw UnsupportedError(cat("cannot save ", quote(name), ": only a dense tensor can be sharded"));
@@ -49,17 +47,15 @@ class OfferEncoder {
     tables.put_text(encoder.text);
     const std::string value = tables.take();
 
-    put_path(out_, holding.path);
-    out_.put(holding.is_replica);
-    out_.put(holding.position.has_value());
-    const bool is_whole = !holding.position || holding.position->whole == leaves[0]->shape();
-    out_.put(is_whole ? fingerprint(value, leaves) : Digest());
-    out_.put(is_whole ? sample(leaves) : Digest());
-    out_.put_text(holding.is_replica ? std::string_view() : value);
-    out_.put<std::uint64_t>(leaves.size());
+    Offer::Item item{.path = holding.path, .is_shard = holding.position.has_value(), .giver = rank_};
+    if (!holding.position || holding.position->whole == leaves[0]->shape()) {
+      item.fingerprint = fingerprint(value, leaves);
+      item.sample = sample(leaves);
+    }
+    if (!holding.is_replica) item.value = value;
     for (const TensorView* leaf : leaves)
-      add_tensor(name, *leaf,
-                 holding.position.value_or(Holding::Position{leaf->shape(), Dims(leaf->rank())}));
+      item.tensors.push_back(make_tensor(name, holding, item.tensors.size(), *leaf));
+    return item;
   }
 
  private:
@@ -91,23 +87,31 @@ class OfferEncoder {
     return Digest::of(bytes);
   }
 
-  void add_tensor(const std::string& name, const TensorView& tensor, const Holding::Position& position) {
-    const Dims box = Box::numbers_for(name, tensor.dtype(), position.whole, position.offsets, tensor.shape());
+  Offer::Tensor make_tensor(const std::string& name, const Holding& holding, std::size_t position,
+                            const TensorView& tensor) {
+    const auto [whole, offsets] =
+        holding.position.value_or(Holding::Position{tensor.shape(), Dims(tensor.rank())});
+    const Dims box = Box::numbers_for(name, tensor.dtype(), whole, offsets, tensor.shape());
+    const std::uint32_t number = count_++;
+    Offer::Tensor offered{tensor.dtype(), tensor.traits(), whole};
+    if (Box(box).size() == 0) return offered;
+
     Dims strides = tensor.strides();
     for (std::size_t i = 0; i < strides.size(); ++i) strides[i] = tensor.shape()[i] > 1 ? strides[i] : 0;
     const void* memory = tensor.reader() ? static_cast<const void*>(tensor.reader().get()) : tensor.data();
-    const auto number = static_cast<std::uint32_t>(tensors_.size());
-    tensors_.push_back(tensor);
-
-    out_.put(tensor.dtype());
-    out_.put(tensor.traits());
-    out_.put_list(position.whole);
-    out_.put_list(box);
-    out_.put(originals_.try_emplace({memory, tensor.dtype(), box, std::move(strides)}, number).first->second);
+    offered.holders = 1;
+    offered.original =
+        originals_.try_emplace({memory, tensor.dtype(), box, std::move(strides)}, number).first->second;
+    if (holding.is_replica) return offered;
+    offered.shards = lists_.single(rank_, box);
+    own_.add(OwnShards::key(holding.path, position), box, tensor);
+    return offered;
   }
 
-  WireWriter& out_;
-  std::vector<TensorView>& tensors_;
+  const std::uint32_t rank_;
+  ShardLists& lists_;
+  OwnShards& own_;
+  std::uint32_t count_ = 0;
   std::map<std::tuple<const void*, DType, Dims, Dims>, std::uint32_t> originals_;
 };
 
@@ -119,20 +123,68 @@ std::string path_text(const TreePath& path) {
   return join(keys, "/");
 }
 
-void Offer::encode(WireWriter& out, std::span<const Holding> holdings, std::vector<TensorView>& tensors) {
-  OfferEncoder encoder(out, tensors);
-  for (const Holding& holding : holdings) encoder.add(holding);
+std::string OwnShards::key(const TreePath& path, std::uint64_t position) {
+  WireWriter out;
+  put_path(out, path);
+  out.put(position);
+  return out.take();
 }
 
-Offer::Item Offer::decode_item(WireReader& in) {
-  Item item{get_path(in),     in.get<bool>(),   in.get<bool>(),
-            in.get<Digest>(), in.get<Digest>(), std::string(in.get_text())};
-  item.tensors.resize(in.get<std::uint64_t>());
-  for (Tensor& tensor : item.tensors) {
-    tensor = {in.get<DType>(), in.get<TensorTraits>(), in.get_list<std::int64_t>(),
-              in.get_list<std::int64_t>(), in.get<std::uint32_t>()};
+void OwnShards::add(std::string key, Dims box, TensorView shard) {
+  shards_.try_emplace({std::move(key), std::move(box)}, std::move(shard));
+}
+
+const TensorView* OwnShards::find(const std::string& key, DimsView box) const {
+  return &shards_.at({key, Dims(box.begin(), box.end())});
+}
+
+Offer Offer::of(std::uint32_t rank, std::span<const Holding> holdings, ShardLists& lists, OwnShards& own) {
+  ItemMaker maker(rank, lists, own);
+  Offer offer;
+  for (const Holding& holding : holdings) offer.items.push_back(maker.make(holding));
+  return offer;
+}
+
+void Offer::encode(WireWriter& out, const ShardLists& lists) const {
+  lists.encode(out);
+  for (const Item& item : items) {
+    put_path(out, item.path);
+    out.put(item.is_shard);
+    out.put(item.is_disputed);
+    out.put(item.fingerprint);
+    out.put(item.sample);
+    out.put_text(item.value);
+    out.put(item.giver);
+    out.put<std::uint64_t>(item.tensors.size());
+    for (const Tensor& tensor : item.tensors) {
+      out.put(tensor.dtype);
+      out.put(tensor.traits);
+      out.put_list(tensor.shape);
+      out.put(tensor.shards);
+      out.put(tensor.holders);
+      out.put(tensor.original);
+    }
   }
-  return item;
+}
+
+Offer Offer::decode(WireReader& in, ShardLists& lists) {
+  const std::vector<ShardLists::Id> ids = lists.merge(in);
+  Offer offer;
+  while (!in.at_end()) {
+    Item& item =
+        offer.items.emplace_back(Item{get_path(in), in.get<bool>(), in.get<bool>(), in.get<Digest>(),
+                                      in.get<Digest>(), std::string(in.get_text()), in.get<std::uint32_t>()});
+    item.tensors.resize(in.get<std::uint64_t>());
+    for (Tensor& tensor : item.tensors) {
+      tensor = {in.get<DType>(),
+                in.get<TensorTraits>(),
+                in.get_list<std::int64_t>(),
+                ids.at(in.get<ShardLists::Id>()),
+                in.get<std::uint64_t>(),
+                in.get<std::uint32_t>()};
+    }
+  }
+  return offer;
 }
 
 Value Offer::decode_value(std::string_view value, const std::function<Value(std::uint32_t)>& make_tensor) {

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "base/digest.hpp"
+#include "sharded/shard_lists.hpp"
 #include "sharded/wire.hpp"
 #include "tree/encoder.hpp"
 
@@ -33,36 +35,59 @@ struct Holding {
   bool is_replica = false;
 };
 
-/// A rank's holdings as the coordinator learns of them: all but their tensors' bytes.
+/// The shards that a rank gives.
+class OwnShards {
+ public:
+  /// What every rank calls a tensor of the value at `path`.
+  static std::string key(const TreePath& path, std::uint64_t position);
+
+  void add(std::string key, Dims box, TensorView shard);
+  const TensorView* find(const std::string& key, DimsView box) const;
+
+ private:
+  std::map<std::pair<std::string, Dims>, TensorView> shards_;
+};
+
+/// What one rank holds, or several do: all but their tensors' bytes.
 struct Offer {
+  static constexpr std::uint32_t no_original = UINT32_MAX;
+
   struct Tensor {
+    // Of the whole.
     DType dtype = DType::uint8;
     TensorTraits traits;
     Dims shape;
-    /// See `Box`.
-    Dims box;
-    /// The number of the first of this rank's tensors that is the same memory, in the same position.
-    std::uint32_t original = 0;
+    /// Those that are given.
+    ShardLists::Id shards = ShardLists::empty;
+    /// How many shards there are that are not empty, replicas too.
+    std::uint64_t holders = 0;
+    /// Among the offer's tensors, the first that is the same memory, in the same position, for each holder.
+    std::uint32_t original = no_original;
   };
   struct Item {
     TreePath path;
-    bool is_replica = false;
     bool is_shard = false;
+    /// Some ranks hold it otherwise than others.
+    bool is_disputed = false;
     /// Of a whole value, and of the start of its tensors; for a part of a tensor, zero.
     Digest fingerprint;
     /// Of more of those tensors. Zero too if one is on a device, where each read is a round trip.
     Digest sample;
     /// Empty for a replica. See `decode_value`.
     std::string value;
+    /// The rank that gives it.
+    std::uint32_t giver = 0;
     std::vector<Tensor> tensors;
   };
 
-  /// Adds the holdings' tensors to `tensors`, in the order that numbers them.
-  static void encode(WireWriter& out, std::span<const Holding> holdings, std::vector<TensorView>& tensors);
-  /// One item after another.
-  static Item decode_item(WireReader& in);
+  static Offer of(std::uint32_t rank, std::span<const Holding> holdings, ShardLists& lists, OwnShards& own);
+  void encode(WireWriter& out, const ShardLists& lists) const;
+  /// Reads the rest of `in`, and adds its lists to these.
+  static Offer decode(WireReader& in, ShardLists& lists);
   /// `make_tensor` takes a position in the item's tensors.
   static Value decode_value(std::string_view value, const std::function<Value(std::uint32_t)>& make_tensor);
+
+  std::vector<Item> items;
 };
 
 }  // namespace mstore::sharded

@@ -1,8 +1,9 @@
 #include "sharded/orders.hpp"
 
 #include <algorithm>
-#include <deque>
 #include <map>
+
+#include "sharded/shares.hpp"
 
 namespace mstore::sharded {
 namespace {
@@ -10,163 +11,133 @@ namespace {
 /// Peers wait while a rank stores, so it soon comes back to them.
 constexpr std::uint64_t most_stored_in_a_round = 64 << 20;
 
+/// Goes through every writer's rounds, and notes what they mean for one rank.
 class Scheduler {
  public:
-  Scheduler(std::span<const Sharding> storages, const Shares& shares, std::uint32_t ranks)
-      : storages_(storages), chunks_(shares.chunks), orders_(ranks), ranks_(ranks) {
-    for (std::uint32_t first = 0, end = 0; first < chunks_.size(); first = end) {
-      std::uint64_t bytes = 0;
-      bool needs_peers = false;
-      for (end = first; end < chunks_.size() && chunks_[end].storage == chunks_[first].storage &&
-                        chunks_[end].owner == chunks_[first].owner;
-           ++end) {
-        bytes += chunks_[end].shape.length();
-        needs_peers |= bytes_from_peers(chunks_[end]) > 0;
-      }
-      Rank& rank = ranks_[chunks_[first].owner];
-      (needs_peers ? rank.joint_runs : rank.lone_runs).push_back({first, end, bytes});
+  Scheduler(const Plan& plan, std::uint32_t rank, std::uint32_t ranks, const ShardFinder& find)
+      : plan_(plan), rank_(rank), find_(find) {
+    for (std::size_t storage = 0, count = 0; storage < plan.storages.size(); ++storage) {
+      first_numbers_.push_back(static_cast<std::uint32_t>(count));
+      count += plan.sharding_of(storage).chunks();
+    }
+    const std::vector<Share> shares = deal_shares(plan, ranks);
+    for (auto share = shares.rbegin(); share != shares.rend(); ++share) {
+      Share rest = *share;
+      while (rest.first < rest.end && next_from_peers(rest) == 0) ++rest.first;
+      Writer& writer = writers_[share->owner];
+      (rest.first < rest.end ? writer.joint_shares : writer.lone_shares).push_back(*share);
     }
   }
 
-  std::vector<Orders> run() {
-    for (std::size_t round = 0; scheduled_ < chunks_.size(); ++round) {
-      // Each in turn has the first claim on the senders.
-      for (std::size_t i = 0; i < ranks_.size(); ++i) fill_round((round + i) % ranks_.size());
-      const std::uint64_t longest = std::ranges::max_element(ranks_, {}, &Rank::stored)->stored;
-      for (std::size_t rank = 0; rank < ranks_.size(); ++rank) {
-        top_up(ranks_[rank], longest);
-        close_round(rank);
+  Orders run() {
+    while (!writers_.empty()) {
+      std::uint64_t longest = 0;
+      for (auto& [rank, writer] : writers_) {
+        fill_round(writer);
+        longest = std::max(longest, writer.stored);
       }
+      for (auto& [rank, writer] : writers_) top_up(writer, longest);
+      close_round();
+      std::erase_if(writers_, [](const auto& entry) { return entry.second.is_done(); });
     }
     return std::move(orders_);
   }
 
  private:
-  /// Chunks of one storage that follow each other, and that one rank stores.
-  struct Run {
-    std::uint32_t first;
-    std::uint32_t end;
-    std::uint64_t bytes;
-  };
+  struct Writer {
+    bool is_between_shares() const { return current.first == current.end; }
+    bool is_done() const { return is_between_shares() && joint_shares.empty() && lone_shares.empty(); }
 
-  struct Rank {
-    /// What is left of the run that it has begun.
-    Run current{};
-    /// Those that it has yet to begin. What needs no other rank comes last, when nobody has to wait for it.
-    std::deque<Run> joint_runs;
-    std::deque<Run> lone_runs;
-
-    Orders::Round round;
+    /// What is left of the share that it has begun.
+    Share current;
+    /// Those that it has yet to begin, last first. What needs no other rank is left until nobody has to wait.
+    std::vector<Share> joint_shares;
+    std::vector<Share> lone_shares;
+    /// In this round.
     std::uint64_t stored = 0;
-    std::uint64_t sent = 0;
-    std::uint64_t received = 0;
-    /// Where its orders have the box of each storage and holder.
-    std::map<std::pair<std::uint32_t, std::uint32_t>, std::uint32_t> boxes;
   };
 
-  static std::uint64_t bytes_from_peers(const Shares::Chunk& chunk) {
-    std::uint64_t bytes = 0;
-    for (const Shares::Piece& piece : chunk.pieces) bytes += piece.rank != chunk.owner ? piece.length : 0;
-    return bytes;
+  std::uint64_t bytes_in(const Share& share) const {
+    return std::min(share.end * chunk_size, plan_.sharding_of(share.storage).size()) -
+           share.first * chunk_size;
   }
 
-  void fill_round(std::size_t owner) {
-    Rank& rank = ranks_[owner];
-    while (rank.stored < most_stored_in_a_round) {
-      const bool is_between_runs = rank.current.first == rank.current.end;
-      std::deque<Run>& next = rank.joint_runs.empty() ? rank.lone_runs : rank.joint_runs;
-      if (is_between_runs && next.empty()) return;
-      const Shares::Chunk& chunk = chunks_[is_between_runs ? next.front().first : rank.current.first];
-      const std::uint64_t incoming = bytes_from_peers(chunk);
-      const auto is_busy = [&](const Shares::Piece& piece) {
-        return piece.rank != owner && ranks_[piece.rank].sent + incoming > Orders::most_in_transit;
-      };
-      if (rank.received + incoming > Orders::most_in_transit || std::ranges::any_of(chunk.pieces, is_busy))
-        return;
-      if (is_between_runs) {
-        rank.current = next.front();
-        next.pop_front();
-      }
-      rank.received += incoming;
-      schedule(rank.current.first++);
+  /// What the owner lacks of the share's first chunk.
+  std::uint64_t next_from_peers(const Share& share) const {
+    const Sharding& sharding = plan_.sharding_of(share.storage);
+    return chunk_length(sharding.size(), share.first) - sharding.bytes_held(share.first, share.owner);
+  }
+
+  void fill_round(Writer& writer) {
+    writer.stored = 0;
+    for (std::uint64_t received = 0; writer.stored < most_stored_in_a_round && !writer.is_done();) {
+      std::vector<Share>& waiting = writer.joint_shares.empty() ? writer.lone_shares : writer.joint_shares;
+      received += next_from_peers(writer.is_between_shares() ? waiting.back() : writer.current);
+      if (received > Orders::most_in_transit) return;
+      if (writer.is_between_shares()) begin_next(writer, waiting);
+      schedule_next(writer);
     }
   }
 
   /// A rank that could receive no more would sit idle until the busiest has stored its `bytes`.
-  void top_up(Rank& rank, std::uint64_t bytes) {
-    if (rank.current.first < rank.current.end) return;
-    for (; !rank.lone_runs.empty() && rank.stored + rank.lone_runs.front().bytes <= bytes;
-         rank.lone_runs.pop_front()) {
-      const Run& run = rank.lone_runs.front();
-      for (std::uint32_t number = run.first; number < run.end; ++number) schedule(number);
+  void top_up(Writer& writer, std::uint64_t bytes) {
+    while (writer.is_between_shares() && !writer.lone_shares.empty() &&
+           writer.stored + bytes_in(writer.lone_shares.back()) <= bytes) {
+      begin_next(writer, writer.lone_shares);
+      while (!writer.is_between_shares()) schedule_next(writer);
     }
   }
 
-  void schedule(std::uint32_t number) {
-    const Shares::Chunk& chunk = chunks_[number];
-    orders_[chunk.owner].numbers.push_back(number);
-    ranks_[chunk.owner].stored += chunk.shape.length();
-    const Sharding& sharding = storages_[chunk.storage];
-    orders_[chunk.owner].chunks.push_back({chunk.shape, static_cast<std::uint32_t>(chunk.pieces.size()),
-                                           static_cast<std::uint32_t>(sharding.dtype)});
-    ++ranks_[chunk.owner].round.chunks;
-    ++scheduled_;
-    for (const Shares::Piece& piece : chunk.pieces) {
-      const std::uint32_t tensor = sharding.holders[piece.holder].tensor;
-      const Box box = sharding.box(piece.holder);
-      const std::uint64_t start = box.position(piece.offset);
-      const bool has_gaps = box.position(piece.offset + piece.length - 1) - start >= piece.length;
-      orders_[chunk.owner].pieces.push_back(
-          {piece.rank, tensor, piece.offset, piece.length, static_cast<std::uint32_t>(start % chunk_size),
-           has_gaps ? box_for(chunk, piece.holder) : Orders::no_box,
-           static_cast<std::uint32_t>(sharding.numbers(piece.holder).size())});
-      if (piece.rank == chunk.owner) continue;
-      orders_[piece.rank].sends.push_back({chunk.owner, tensor, piece.offset, piece.length});
-      ++ranks_[piece.rank].round.sends;
-      ranks_[piece.rank].sent += piece.length;
+  static void begin_next(Writer& writer, std::vector<Share>& waiting) {
+    writer.current = waiting.back();
+    waiting.pop_back();
+  }
+
+  void schedule_next(Writer& writer) {
+    const Share share = writer.current;
+    ++writer.current.first;
+    const Plan::Storage& storage = plan_.storages[share.storage];
+    const Sharding& sharding = plan_.shardings[storage.sharding];
+    const ChunkShape shape{sharding.size(), share.first};
+    writer.stored += shape.length();
+    for (const Sharding::Piece& piece : sharding.pieces(share.first, rank_)) {
+      const TensorView* tensor = find_(storage, sharding.numbers(piece.shard));
+      if (share.owner == rank_) {
+        orders_.own_pieces.push_back(tensor);
+      } else {
+        orders_.sends.push_back({share.owner, tensor, piece.offset, piece.length});
+        ++round_.sends;
+      }
     }
+    if (share.owner != rank_) return;
+    orders_.chunks.push_back({shape, &sharding, storage.dtype});
+    orders_.numbers.push_back(first_numbers_[share.storage] + share.first);
+    ++round_.chunks;
+    receives_ |= next_from_peers(share) > 0;
   }
 
-  std::uint32_t box_for(const Shares::Chunk& chunk, std::uint32_t holder) {
-    Dims& boxes = orders_[chunk.owner].boxes;
-    const auto [known, fresh] = ranks_[chunk.owner].boxes.try_emplace({chunk.storage, holder}, boxes.size());
-    const DimsView numbers = storages_[chunk.storage].numbers(holder);
-    if (fresh) boxes.insert(boxes.end(), numbers.begin(), numbers.end());
-    return known->second;
-  }
-
-  void close_round(std::size_t number) {
-    Rank& rank = ranks_[number];
-    std::vector<Orders::Round>& rounds = orders_[number].rounds;
+  void close_round() {
     // With no message to wait for, it may as well be part of the last.
-    if (rounds.empty() || rank.sent + rank.received > 0) rounds.push_back({rank.round.sends, 0});
-    rounds.back().chunks += rank.round.chunks;
-    rank.round = {};
-    rank.stored = rank.sent = rank.received = 0;
+    if (orders_.rounds.empty() || round_.sends > 0 || receives_) orders_.rounds.push_back({round_.sends, 0});
+    orders_.rounds.back().chunks += round_.chunks;
+    round_ = {};
+    receives_ = false;
   }
 
-  const std::span<const Sharding> storages_;
-  const std::vector<Shares::Chunk>& chunks_;
-  std::vector<Orders> orders_;
-  std::vector<Rank> ranks_;
-  std::size_t scheduled_ = 0;
+  const Plan& plan_;
+  const std::uint32_t rank_;
+  const ShardFinder& find_;
+  /// By storage, the catalog's number for its first chunk.
+  std::vector<std::uint32_t> first_numbers_;
+  /// By rank, those that have chunks left.
+  std::map<std::uint32_t, Writer> writers_;
+
+  Orders orders_;
+  Orders::Round round_;
+  bool receives_ = false;
 };
 
 }  // namespace
-
-void Orders::encode(WireWriter& out) const {
-  out.put_list(rounds);
-  out.put_list(sends);
-  out.put_list(chunks);
-  out.put_list(pieces);
-  out.put_list(boxes);
-  out.put_list(numbers);
-}
-
-Orders Orders::decode(WireReader& in) {
-  return {in.get_list<Round>(), in.get_list<Send>(),         in.get_list<Chunk>(),
-          in.get_list<Piece>(), in.get_list<std::int64_t>(), in.get_list<std::uint32_t>()};
-}
 
 std::uint64_t Orders::bytes_to_store() const {
   std::uint64_t bytes = 0;
@@ -174,9 +145,8 @@ std::uint64_t Orders::bytes_to_store() const {
   return bytes;
 }
 
-std::vector<Orders> draw_up_orders(std::span<const Sharding> storages, const Shares& shares,
-                                   std::uint32_t ranks) {
-  return Scheduler(storages, shares, ranks).run();
+Orders draw_up_orders(const Plan& plan, std::uint32_t rank, std::uint32_t ranks, const ShardFinder& find) {
+  return Scheduler(plan, rank, ranks, find).run();
 }
 
 }  // namespace mstore::sharded

@@ -1,7 +1,9 @@
 #include "sharded/rounds.hpp"
 
+#include <algorithm>
 #include <cstring>
 #include <map>
+#include <utility>
 
 #include "tensor/far_view.hpp"
 #include "tensor/memory.hpp"
@@ -22,46 +24,49 @@ const std::byte* address_of(const TensorView& tensor, std::uint64_t offset) {
 class ChunkAssembler final : public ByteReader {
  public:
   struct Part {
-    const Orders::Piece* piece;
+    const Sharding::Piece* piece;
     /// If this is null, the bytes must be read from `tensor`.
     const std::byte* bytes;
     const TensorView* tensor;
   };
 
-  ChunkAssembler(std::vector<Part> parts, DimsView boxes) : parts_(std::move(parts)), boxes_(boxes) {}
+  ChunkAssembler(std::vector<Part> parts, const Sharding& sharding)
+      : parts_(std::move(parts)), sharding_(sharding) {}
 
   /// Only for the whole chunk.
   void read(std::uint64_t /*offset*/, std::span<std::byte> out) const override {
     for (const Part& part : parts_) {
-      const Orders::Piece& piece = *part.piece;
-      if (piece.box != Orders::no_box) {
-        scatter(part, out);
+      const Sharding::Piece& piece = *part.piece;
+      const Box box = sharding_.box(piece.shard);
+      const std::uint64_t start = box.position(piece.offset);
+      const bool has_gaps = box.position(piece.offset + piece.length - 1) - start >= piece.length;
+      if (has_gaps) {
+        scatter(part, box, out);
       } else if (part.bytes != nullptr) {
-        std::memcpy(&out[piece.start], part.bytes, piece.length);
+        std::memcpy(&out[start % chunk_size], part.bytes, piece.length);
       } else {
-        part.tensor->read(piece.offset, out.subspan(piece.start, piece.length));
+        part.tensor->read(piece.offset, out.subspan(start % chunk_size, piece.length));
       }
     }
   }
 
  private:
-  void scatter(const Part& part, std::span<std::byte> out) const {
-    const Orders::Piece& piece = *part.piece;
+  static void scatter(const Part& part, const Box& box, std::span<std::byte> out) {
+    const Sharding::Piece& piece = *part.piece;
     std::vector<std::byte> fetched(part.bytes == nullptr ? piece.length : 0);
     if (part.bytes == nullptr) part.tensor->read(piece.offset, fetched);
     const std::byte* bytes = part.bytes != nullptr ? part.bytes : fetched.data();
-    Box(boxes_.subspan(piece.box, piece.box_length))
-        .for_each_run(piece.offset, piece.offset + piece.length,
-                      [&](std::uint64_t own, std::uint64_t position, std::uint64_t length) {
-                        std::memcpy(&out[position % chunk_size], bytes + (own - piece.offset), length);
-                      });
+    box.for_each_run(piece.offset, piece.offset + piece.length,
+                     [&](std::uint64_t own, std::uint64_t position, std::uint64_t length) {
+                       std::memcpy(&out[position % chunk_size], bytes + (own - piece.offset), length);
+                     });
   }
 
   std::vector<Part> parts_;
-  DimsView boxes_;
+  const Sharding& sharding_;
 };
 
-/// The messages of one round in one direction, in memory that every round uses.
+/// Messages in one direction, in memory that every round uses.
 class Mailbag {
  public:
   /// By peer.
@@ -87,7 +92,7 @@ class Mailbag {
     std::byte*& cursor = next_.at(peer);
     return {std::exchange(cursor, cursor + length), length};
   }
-  std::span<const Link::Message> messages() const { return messages_; }
+  std::span<Link::Message> messages() { return messages_; }
 
  private:
   static std::uint64_t room_for(std::uint64_t length) { return round_up(length + 1, 64); }
@@ -99,80 +104,112 @@ class Mailbag {
 
 class RoundRunner {
  public:
-  RoundRunner(const Orders& orders, std::span<const TensorView> tensors, std::uint32_t rank, Party& party,
-              Target& target)
-      : orders_(orders), tensors_(tensors), rank_(rank), party_(party), target_(target) {}
+  RoundRunner(const Orders& orders, std::uint32_t rank, Party& party, Target& target)
+      : orders_(orders), rank_(rank), party_(party), target_(target) {}
 
   void run() {
     std::span<const Orders::Send> sends = orders_.sends;
     std::span<const Orders::Chunk> chunks = orders_.chunks;
-    std::span<const Orders::Piece> pieces = orders_.pieces;
+    OwnPieces own = orders_.own_pieces;
     for (const Orders::Round& round : orders_.rounds) {
-      std::size_t piece_count = 0;
-      for (const Orders::Chunk& chunk : chunks.first(round.chunks)) piece_count += chunk.pieces;
-      exchange(sends.first(round.sends), pieces.first(piece_count));
-      if (round.chunks > 0) party_.attempt([&] { store(chunks.first(round.chunks), pieces); });
+      const std::size_t own_count = await(chunks.first(round.chunks), own);
+      exchange(sends.first(round.sends));
+      if (round.chunks > 0) party_.attempt([&] { store(chunks.first(round.chunks), own); });
       sends = sends.subspan(round.sends);
       chunks = chunks.subspan(round.chunks);
-      pieces = pieces.subspan(piece_count);
+      own = own.subspan(own_count);
     }
   }
 
  private:
-  void exchange(std::span<const Orders::Send> sends, std::span<const Orders::Piece> pieces) {
-    Mailbag::Lengths outgoing;
+  using OwnPieces = std::span<const TensorView* const>;
+
+  /// Makes ready for the chunks' pieces, and returns how many of them are this rank's own.
+  std::size_t await(std::span<const Orders::Chunk> chunks, OwnPieces own) {
     Mailbag::Lengths incoming;
-    for (const Orders::Send& send : sends) {
-      outgoing[send.peer] += send.length;
-      expect_read(tensors_[send.tensor], send.offset, send.length);
-    }
-    for (const Orders::Piece& piece : pieces) {
-      if (piece.rank != rank_) {
-        incoming[piece.rank] += piece.length;
-      } else {
-        expect_read(tensors_[piece.tensor], piece.offset, piece.length);
+    std::size_t own_count = 0;
+    for (const Orders::Chunk& chunk : chunks) {
+      for (const Sharding::Piece& piece : chunk.sharding->pieces(chunk.shape.index)) {
+        if (piece.rank != rank_) {
+          incoming[piece.rank] += piece.length;
+        } else {
+          expect_read(*own[own_count++], piece.offset, piece.length);
+        }
       }
     }
-    outbox_.lay_out(outgoing);
     inbox_.lay_out(incoming);
+    return own_count;
+  }
+
+  /// Many writers may want this rank's bytes at once, so it sends them in batches. Every rank takes its
+  /// messages in the order of receiver minus sender, which wraps around, so no two wait for each other.
+  void exchange(std::span<const Orders::Send> sends) {
+    std::map<std::uint32_t, std::vector<Orders::Send>> by_distance;
+    for (const Orders::Send& send : sends) by_distance[send.peer - rank_].push_back(send);
+    std::span<Link::Message> awaited = inbox_.messages();
+    const auto distance_of = [&](const Link::Message& message) { return rank_ - message.peer; };
+    std::ranges::sort(awaited, {}, distance_of);
+
+    std::vector<Orders::Send> batch;
+    for (std::uint64_t bytes = 0; const auto& [distance, message] : by_distance) {
+      std::uint64_t length = 0;
+      for (const Orders::Send& send : message) length += send.length;
+      if (bytes + length > Orders::most_in_transit) {
+        const auto later = std::ranges::lower_bound(awaited, distance, {}, distance_of);
+        exchange_batch(std::exchange(batch, {}), {awaited.begin(), later});
+        awaited = {later, awaited.end()};
+        bytes = 0;
+      }
+      batch.insert(batch.end(), message.begin(), message.end());
+      bytes += length;
+    }
+    exchange_batch(batch, awaited);
+  }
+
+  void exchange_batch(std::span<const Orders::Send> sends, std::span<const Link::Message> receives) {
+    Mailbag::Lengths outgoing;
+    for (const Orders::Send& send : sends) {
+      outgoing[send.peer] += send.length;
+      expect_read(*send.tensor, send.offset, send.length);
+    }
+    outbox_.lay_out(outgoing);
     party_.attempt([&] {
       for (const Orders::Send& send : sends)
-        tensors_[send.tensor].read(send.offset, outbox_.next(send.peer, send.length));
+        send.tensor->read(send.offset, outbox_.next(send.peer, send.length));
     });
     for (const Link::Message& message : outbox_.messages())
       message.bytes.back() = party_.is_sound() ? sender_is_sound : sender_has_failed;
-    party_.exchange(outbox_.messages(), inbox_.messages());
-    for (const Link::Message& message : inbox_.messages()) {
+    party_.exchange(outbox_.messages(), receives);
+    for (const Link::Message& message : receives) {
       if (message.bytes.back() != sender_is_sound) party_.note_peer_failure();
     }
   }
 
-  void store(std::span<const Orders::Chunk> chunks, std::span<const Orders::Piece> pieces) {
+  void store(std::span<const Orders::Chunk> chunks, OwnPieces own_pieces) {
     std::vector<StorageData> data;
     std::vector<DType> dtypes;
+    auto next_own = own_pieces.begin();
     for (const Orders::Chunk& chunk : chunks) {
       std::vector<ChunkAssembler::Part> parts;
-      for (const Orders::Piece& piece : pieces.first(chunk.pieces)) {
-        const TensorView* own = piece.rank == rank_ ? &tensors_[piece.tensor] : nullptr;
+      for (const Sharding::Piece& piece : chunk.sharding->pieces(chunk.shape.index)) {
+        const TensorView* own = piece.rank == rank_ ? *next_own++ : nullptr;
         parts.push_back(
             {&piece,
              own != nullptr ? address_of(*own, piece.offset) : inbox_.next(piece.rank, piece.length).data(),
              own});
       }
-      pieces = pieces.subspan(chunk.pieces);
       StorageData& one = data.emplace_back(StorageData{.size = chunk.shape.length(),
                                                        .whole_size = chunk.shape.storage_size,
                                                        .index_in_whole = chunk.shape.index});
       one.address = parts.size() == 1 ? parts[0].bytes : nullptr;
       if (one.address == nullptr)
-        one.reader = std::make_shared<ChunkAssembler>(std::move(parts), orders_.boxes);
-      dtypes.push_back(static_cast<DType>(chunk.dtype));
+        one.reader = std::make_shared<ChunkAssembler>(std::move(parts), *chunk.sharding);
+      dtypes.push_back(chunk.dtype);
     }
     target_.store(data, dtypes);
   }
 
   const Orders& orders_;
-  const std::span<const TensorView> tensors_;
   const std::uint32_t rank_;
   Party& party_;
   Target& target_;
@@ -182,9 +219,8 @@ class RoundRunner {
 
 }  // namespace
 
-void carry_out(const Orders& orders, std::span<const TensorView> tensors, std::uint32_t rank, Party& party,
-               Target& target) {
-  RoundRunner(orders, tensors, rank, party, target).run();
+void carry_out(const Orders& orders, std::uint32_t rank, Party& party, Target& target) {
+  RoundRunner(orders, rank, party, target).run();
 }
 
 }  // namespace mstore::sharded

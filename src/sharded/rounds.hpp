@@ -6,8 +6,7 @@
 
 namespace mstore::sharded {
 
-/// Does one rank's part, with the tensors that its offer numbered. What fails is left with `party`.
-void carry_out(const Orders& orders, std::span<const TensorView> tensors, std::uint32_t rank, Party& party,
-               Target& target);
+/// Does one rank's part. What fails is left with `party`.
+void carry_out(const Orders& orders, std::uint32_t rank, Party& party, Target& target);
 
 }  // namespace mstore::sharded

@@ -22,56 +22,53 @@ std::vector<std::string> get_texts(WireReader& in) {
   return texts;
 }
 
+/// Ranks work their orders out alone, so these fit only if they run the same code.
+void put_heading(WireWriter& out, const Request& request) {
+  out.put_text(MSTORE_VERSION);
+  out.put_text(request.name);
+}
+
+void check_heading(WireReader& in, std::uint32_t sender, std::uint32_t rank, const Request& request) {
+  if (const std::string_view release = in.get_text(); release != MSTORE_VERSION) {
+    throw ArgumentError(cat("rank ", sender, " runs mstore ", quote(release), ", and rank ", rank, " ",
+                            quote(MSTORE_VERSION), "; install one release for all ranks"));
+  }
+  if (const std::string_view name = in.get_text(); name != request.name) {
+    throw ArgumentError(cat("rank ", sender, " saves ", quote(name), ", and rank ", rank, " ",
+                            quote(request.name), "; together they make one version, so give them one name"));
+  }
+}
+
 class Coordinator {
  public:
-  Coordinator(Target& target, const Request& request, std::uint32_t ranks)
-      : target_(target), request_(request), ranks_(ranks), builder_(request.attachments) {
+  Coordinator(Target& target, const Request& request)
+      : target_(target), request_(request), builder_(request.attachments) {
     check_commit(request.name, request.options);
   }
 
-  void take_offer(std::uint32_t rank, std::string_view message) {
-    WireReader in(message);
-    if (const std::string_view name = in.get_text(); name != request_.name) {
-      throw ArgumentError(cat("rank ", rank, " saves ", quote(name), ", and rank 0 ", quote(request_.name),
-                              "; together they make one version, so give them one name"));
-    }
-    survey_.add(rank, in);
-  }
-
-  /// The attached files join `tensors`, which are this rank's.
-  void plan(std::vector<TensorView>& tensors) {
-    const Value tree = survey_.tree();
-    std::vector<Sharding> storages;
-    for (const StorageData& storage : builder_.set_root(tree))
-      storages.push_back(Survey::take_sharding(storage));
+  /// The attached files join this rank's own shards.
+  std::string plan(Survey survey, OwnShards& own) {
+    const Value tree = survey.tree();
+    Plan plan = survey.plan(builder_.set_root(tree));
     for (const StorageData& file : builder_.finish()) {
       const auto size = static_cast<std::int64_t>(file.size);
-      Sharding& sharding = storages.emplace_back(Sharding{DType::uint8, file.size});
-      if (size > 0) sharding.add({0, static_cast<std::uint32_t>(tensors.size())}, Dims{size, 0, size});
-      tensors.push_back(TensorView::borrow(file.address, DType::uint8, {size}));
+      const std::string key = OwnShards::key({}, plan.storages.size());
+      const Dims box{size, 0, size};
+      plan.storages.push_back({key, DType::uint8, static_cast<std::uint32_t>(plan.shardings.size())});
+      plan.shardings.push_back(Sharding({0}, box));
+      own.add(key, box, TensorView::borrow(file.address, DType::uint8, {size}));
     }
-    disputed_ = survey_.disputed();
-    survey_ = {};
-
-    std::uint64_t bytes = 0;
-    for (const Sharding& storage : storages) bytes += storage.size;
-    const Shares shares = Shares::deal(storages, ranks_, target_.allowance(bytes));
-    orders_ = draw_up_orders(storages, shares, ranks_);
-    briefing_ = target_.open(request_.name, request_.options, shares.chunks.size());
-  }
-
-  /// Once for each rank.
-  std::string instruct(std::uint32_t rank) {
+    plan.allowance = target_.allowance(plan.bytes());
+    disputed_ = survey.disputed();
     WireWriter out;
-    out.put_text(briefing_);
-    orders_[rank].encode(out);
-    orders_[rank] = {.numbers = std::move(orders_[rank].numbers)};
+    plan.encode(out);
     return out.take();
   }
 
-  void take_report(std::uint32_t rank, std::string_view message) {
+  void take_report(std::string_view message) {
     WireReader in(message);
-    if (!orders_[rank].numbers.empty()) target_.take_report(orders_[rank].numbers, in);
+    const auto numbers = in.get_list<std::uint32_t>();
+    if (!numbers.empty()) target_.take_report(numbers, in);
   }
 
   /// Empty if the ranks must go through their chunks again.
@@ -95,14 +92,29 @@ class Coordinator {
  private:
   Target& target_;
   const Request& request_;
-  const std::uint32_t ranks_;
-  Survey survey_;
   DescriptionBuilder builder_;
   std::vector<std::string> disputed_;
-  std::vector<Orders> orders_;
-  std::string briefing_;
   int passes_ = 0;
 };
+
+/// The coordinator's has every rank.
+Survey survey_ranks(Party& party, std::uint32_t rank, const Request& request, OwnShards& own) {
+  Survey survey;
+  party.attempt([&] { survey.add(rank, request.holdings, own); });
+  party.reduce(
+      [&](std::uint32_t sender, std::string_view message) {
+        WireReader in(message);
+        check_heading(in, sender, rank, request);
+        survey.merge(in);
+      },
+      [&] {
+        WireWriter out;
+        put_heading(out, request);
+        survey.encode(out);
+        return out.take();
+      });
+  return survey;
+}
 
 Version read_verdict(const std::string& name, std::string_view verdict) {
   WireReader in(verdict);
@@ -124,46 +136,57 @@ Version read_verdict(const std::string& name, std::string_view verdict) {
 Version save(Link& link, Target& target, const Request& request) {
   Party party(link);
   std::optional<Coordinator> coordinator;
-  if (party.is_coordinator()) party.attempt([&] { coordinator.emplace(target, request, link.ranks); });
+  if (party.is_coordinator()) party.attempt([&] { coordinator.emplace(target, request); });
 
-  std::vector<TensorView> tensors;
-  party.gather(
-      [&] {
-        WireWriter out;
-        out.put_text(request.name);
-        Offer::encode(out, request.holdings, tensors);
-        return out.take();
-      },
-      [&](std::uint32_t rank, std::string_view offer) { coordinator->take_offer(rank, offer); });
-  if (coordinator) party.attempt([&] { coordinator->plan(tensors); });
-  const std::string instructions =
-      party.scatter([&](std::uint32_t rank) { return coordinator->instruct(rank); });
-  WireReader in(instructions);
-  const std::string_view briefing = in.get_text();
-  const Orders orders = Orders::decode(in);
+  OwnShards own;
+  Survey survey = survey_ranks(party, link.rank, request, own);
+  std::string message;
+  if (coordinator) party.attempt([&] { message = coordinator->plan(std::move(survey), own); });
+  survey = {};
+  message = party.broadcast(std::move(message));
+
+  Plan plan;
+  Orders orders;
+  party.attempt([&] {
+    WireReader in(message);
+    plan = Plan::decode(in);
+    orders = draw_up_orders(plan, link.rank, link.ranks, [&](const Plan::Storage& storage, DimsView box) {
+      return own.find(storage.key, box);
+    });
+  });
+  // No round begins unless every rank has its orders.
+  party.gather([] { return std::string(); }, [](std::string_view) {});
+  std::string briefing;
+  if (coordinator)
+    party.attempt([&] { briefing = target.open(request.name, request.options, plan.chunks()); });
+  briefing = party.announce(briefing);
 
   std::string verdict;
   while (verdict.empty()) {
     if (!orders.chunks.empty()) party.attempt([&] { target.join(briefing, orders.bytes_to_store()); });
-    carry_out(orders, tensors, link.rank, party, target);
+    carry_out(orders, link.rank, party, target);
     party.gather(
         [&] {
           WireWriter out;
+          out.put_list(orders.numbers);
           if (!orders.chunks.empty()) target.report(out);
           return out.take();
         },
-        [&](std::uint32_t rank, std::string_view report) { coordinator->take_report(rank, report); });
+        [&](std::string_view report) { coordinator->take_report(report); });
     if (coordinator) party.attempt([&] { verdict = coordinator->commit(); });
-    verdict = party.scatter([&](std::uint32_t) { return verdict; });
+    verdict = party.announce(verdict);
   }
   return read_verdict(request.name, verdict);
 }
 
 void withdraw(Link& link, const std::string& cause) {
   Party party(link);
-  party.gather([&]() -> std::string { throw Error(cause); }, nullptr);
+  party.attempt([&] { throw Error(cause); });
+  party.reduce(nullptr, nullptr);
+  party.broadcast({});
+  party.gather(nullptr, nullptr);
   try {
-    party.scatter(nullptr);
+    party.announce({});
   } catch (const Error&) {
     // It is the caller's own cause.
   }

@@ -22,7 +22,7 @@ struct Request {
 /// Every rank calls this, or `withdraw`, and all get the version or an error. The id is that of a plain save
 /// of the whole tree. It warns of values that the ranks hold as replicas, and that differ.
 ///
-/// The coordinator handles tables, and no more bytes than any other rank.
+/// The coordinator writes the manifest, and no more bytes than any other rank.
 Version save(Link& link, Target& target, const Request& request);
 
 /// For a rank that cannot make its request: has the others fail with this cause, instead of waiting.

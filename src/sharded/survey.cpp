@@ -1,77 +1,21 @@
 #include "sharded/survey.hpp"
 
-#include <array>
-#include <numeric>
 #include <stdexcept>
+#include <unordered_map>
 
 #include "mstore/limits.hpp"
 
 namespace mstore::sharded {
-namespace {
-
-/// Replicas that were all given count once.
-void drop_repeats(Sharding& sharding) {
-  const auto precedes = [&](std::size_t a, std::size_t b) {
-    return std::ranges::lexicographical_compare(sharding.numbers(a), sharding.numbers(b));
-  };
-  std::vector<std::size_t> order(sharding.holders.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, precedes);
-  Sharding distinct{sharding.dtype, sharding.size};
-  for (std::size_t i = 0; i < order.size(); ++i) {
-    if (i == 0 || precedes(order[i - 1], order[i]))
-      distinct.add(sharding.holders[order[i]], sharding.numbers(order[i]));
-  }
-  sharding = std::move(distinct);
-}
-
-/// The sum, over a block, of a weight for each position that is as good as random. So the sums of blocks add
-/// up to the whole's only if they have each position once.
-std::uint64_t weigh(DimsView offsets, DimsView lengths) {
-  std::uint64_t weight = 1;
-  for (std::size_t i = 0; i < lengths.size(); ++i) {
-    const auto up_to = [&](std::int64_t position) {
-      const std::array point{static_cast<std::int64_t>(i), position};
-      // The position keeps a low bit in most of the factors, so that their product does not lose all of its.
-      return Digest::of(std::as_bytes(std::span(point))).low * 2 + static_cast<std::uint64_t>(position);
-    };
-    weight *= up_to(offsets[i] + lengths[i]) - up_to(offsets[i]);
-  }
-  return weight;
-}
-
-void require_exact_cover(const std::string& name, const Sharding& sharding) {
-  std::uint64_t bytes = 0;
-  std::uint64_t weight = 0;
-  for (std::size_t i = 0; i < sharding.holders.size(); ++i) {
-    bytes += sharding.box(i).size();
-    weight += weigh(sharding.box(i).offsets(), sharding.box(i).lengths());
-  }
-  if (bytes != sharding.size) {
-    throw ArgumentError(cat("the shards of ", quote(name), " have ", bytes, " bytes, and the whole has ",
-                            sharding.size, "; every rank that holds a part must take part in the save"));
-  }
-  if (bytes == 0) return;
-  const DimsView whole = sharding.box(0).whole();
-  if (weight != weigh(Dims(whole.size()), whole))
-    throw ArgumentError(cat("the shards of ", quote(name), " overlap, and leave a gap"));
-}
-
-}  // namespace
 
 struct Survey::Whole final : ByteReader {
   void read(std::uint64_t /*offset*/, std::span<std::byte> /*out*/) const override {
     throw std::logic_error("the coordinator reads no sharded tensor");
   }
 
-  Dims shape;
-  TensorTraits traits;
-  /// Mutable for `take_sharding`, to which a storage shows its reader as const.
-  mutable Sharding sharding;
-  /// How many shards have been offered that are not empty, replicas too.
-  std::size_t offers = 0;
-  /// What each of those is also a shard of, if that is one tensor.
+  /// Its `original` is the next member.
+  Offer::Tensor offered;
   Whole* original = nullptr;
+  Plan::Storage planned{};
   /// Set once it is in the tree: itself, or what it is tied to.
   std::weak_ptr<Whole> stored_as;
 };
@@ -95,68 +39,110 @@ Survey::Node& Survey::node_at(const TreePath& path) {
     node = child;
   }
   require_kind(*node, Node::Kind::value);
-  if (node->name.empty()) node->name = path_text(path);
+  if (node->item.path.empty()) node->item.path = path;
   return *node;
 }
 
-void Survey::add(std::uint32_t rank, WireReader& in) {
-  std::vector<Whole*> numbered;
-  while (!in.at_end()) add_item(rank, Offer::decode_item(in), numbered);
+void Survey::add(std::uint32_t rank, std::span<const Holding> holdings, OwnShards& own) {
+  add(Offer::of(rank, holdings, lists_, own));
 }
 
-void Survey::add_item(std::uint32_t rank, Offer::Item item, std::vector<Whole*>& numbered) {
-  Node& node = node_at(item.path);
-  const auto compare = [&](Digest& known, const Digest& given) {
-    if (given == Digest()) return;
-    node.is_disputed |= known != Digest() && known != given;
-    known = given;
-  };
-  compare(node.fingerprint, item.fingerprint);
-  compare(node.sample, item.sample);
-  const bool is_first = !item.is_replica && node.encoded.empty();
-  // Of a whole value that several ranks give, all is taken from one.
-  const bool is_taken = is_first || (!item.is_replica && item.is_shard);
-  if (is_first) node.encoded = std::move(item.value);
-  for (std::size_t i = 0; i < item.tensors.size(); ++i) {
-    if (i == node.tensors.size()) node.tensors.push_back(std::make_shared<Whole>());
-    Whole& whole = *numbered.emplace_back(node.tensors[i].get());
-    const Offer::Tensor& shard = item.tensors[i];
-    const bool is_empty = Box(shard.box).size() == 0;
-    if (!is_empty) {
-      Whole* original = numbered.at(shard.original);
-      whole.original = whole.offers++ == 0 || whole.original == original ? original : nullptr;
+void Survey::merge(WireReader& in) {
+  add(Offer::decode(in, lists_));
+}
+
+void Survey::add(Offer offer) {
+  // All are numbered first, since a tensor's original may come after it.
+  std::vector<Node*> nodes;
+  std::vector<Whole*> numbered;
+  for (const Offer::Item& item : offer.items) {
+    Node& node = *nodes.emplace_back(&node_at(item.path));
+    for (std::size_t i = 0; i < item.tensors.size(); ++i) {
+      if (i == node.tensors.size()) node.tensors.push_back(std::make_shared<Whole>());
+      numbered.push_back(node.tensors[i].get());
     }
-    if (!is_taken) continue;
-    if (is_first) {
-      whole.shape = shard.shape;
-      whole.traits = shard.traits;
-      whole.sharding = {shard.dtype, element_count(Box(shard.box).whole())};
-    } else if (shard.shape != whole.shape || shard.dtype != whole.sharding.dtype) {
-      throw ArgumentError(cat(quote(node.name), " is ", info(shard.dtype).name, shape_text(shard.shape),
-                              " on rank ", rank, ", and ", info(whole.sharding.dtype).name,
-                              shape_text(whole.shape), " on another"));
-    }
-    if (is_empty) continue;
-    whole.sharding.add({rank, static_cast<std::uint32_t>(numbered.size() - 1)}, shard.box);
   }
+  for (std::size_t i = 0; i < nodes.size(); ++i) add_item(*nodes[i], std::move(offer.items[i]), numbered);
+}
+
+void Survey::add_item(Node& node, Offer::Item item, std::span<Whole* const> numbered) {
+  Offer::Item& known = node.item;
+  known.is_disputed |= item.is_disputed;
+  for (const auto digest : {&Offer::Item::fingerprint, &Offer::Item::sample}) {
+    if (item.*digest == Digest()) continue;
+    known.is_disputed |= known.*digest != Digest() && known.*digest != item.*digest;
+    known.*digest = item.*digest;
+  }
+  const bool is_first = !item.value.empty() && known.value.empty();
+  // Of a whole value that several ranks give, all is taken from one.
+  const bool adds_shards = !item.value.empty() && !is_first && item.is_shard;
+  if (is_first) {
+    known.value = std::move(item.value);
+    known.is_shard = item.is_shard;
+    known.giver = item.giver;
+  }
+  for (std::size_t i = 0; i < item.tensors.size(); ++i) {
+    Whole& whole = *node.tensors[i];
+    const Offer::Tensor& given = item.tensors[i];
+    if (given.holders > 0) {
+      Whole* original = given.original == Offer::no_original ? nullptr : numbered[given.original];
+      whole.original = whole.offered.holders == 0 || whole.original == original ? original : nullptr;
+      whole.offered.holders += given.holders;
+    }
+    if (is_first) {
+      whole.offered = {given.dtype, given.traits, given.shape, given.shards, whole.offered.holders};
+    } else if (adds_shards) {
+      if (given.shape != whole.offered.shape || given.dtype != whole.offered.dtype) {
+        throw ArgumentError(cat(quote(path_text(known.path)), " is ", info(given.dtype).name,
+                                shape_text(given.shape), " on rank ", item.giver, ", and ",
+                                info(whole.offered.dtype).name, shape_text(whole.offered.shape), " on rank ",
+                                known.giver));
+      }
+      whole.offered.shards = lists_.join(whole.offered.shards, given.shards);
+    }
+  }
+}
+
+void Survey::encode(WireWriter& out) const {
+  std::unordered_map<const Whole*, std::uint32_t> numbers{{nullptr, Offer::no_original}};
+  for (std::uint32_t count = 0; const Node& node : nodes_) {
+    for (const std::shared_ptr<Whole>& whole : node.tensors) numbers[whole.get()] = count++;
+  }
+  Offer offer;
+  for (const Node& node : nodes_) {
+    if (node.kind != Node::Kind::value) continue;
+    Offer::Item& item = offer.items.emplace_back(node.item);
+    for (const std::shared_ptr<Whole>& whole : node.tensors)
+      item.tensors.emplace_back(whole->offered).original = numbers.at(whole->original);
+  }
+  offer.encode(out, lists_);
+}
+
+std::uint32_t Survey::number_sharding(const Whole& whole, const TreePath& path) {
+  const std::uint64_t size = checked_nbytes(whole.offered.dtype, whole.offered.shape).value_or(0);
+  const auto [known, fresh] = sharding_numbers_.try_emplace({whole.offered.shards, size},
+                                                            static_cast<std::uint32_t>(shardings_.size()));
+  if (fresh) shardings_.push_back(lists_.sharding(whole.offered.shards, path_text(path), size));
+  return known->second;
 }
 
 std::optional<Value> Survey::value_of(const Node& node) {
   if (node.kind == Node::Kind::value) {
-    if (node.encoded.empty()) return {};
-    return Offer::decode_value(node.encoded, [&](std::uint32_t position) {
+    if (node.item.value.empty()) return {};
+    return Offer::decode_value(node.item.value, [&](std::uint32_t position) {
       const std::shared_ptr<Whole>& whole = node.tensors.at(position);
-      drop_repeats(whole->sharding);
-      require_exact_cover(node.name, whole->sharding);
+      const Offer::Tensor& offered = whole->offered;
+      whole->planned = {OwnShards::key(node.item.path, position), offered.dtype,
+                        number_sharding(*whole, node.item.path)};
       // Otherwise the original may come from a rank where it is not this tensor, and has other values.
-      const bool is_tied = whole->original != nullptr && whole->original->offers == whole->offers;
+      const bool is_tied = whole->original != nullptr && whole->original->offered.holders == offered.holders;
       std::shared_ptr<Whole> stored = is_tied ? whole->original->stored_as.lock() : nullptr;
       // Plain tensors that differ from rank to rank may differ in shape too.
-      if (!stored || stored->shape != whole->shape || stored->sharding.dtype != whole->sharding.dtype)
+      if (!stored || stored->offered.shape != offered.shape || stored->offered.dtype != offered.dtype)
         stored = whole;
       whole->stored_as = stored;
-      TensorView view = TensorView::deferred(whole->sharding.dtype, whole->shape, stored);
-      view.set_traits(whole->traits);
+      TensorView view = TensorView::deferred(offered.dtype, offered.shape, stored);
+      view.set_traits(offered.traits);
       return Value(std::move(view));
     });
   }
@@ -181,14 +167,17 @@ Value Survey::tree() {
   return value_of(nodes_[0]).value_or(Dict());
 }
 
-Sharding Survey::take_sharding(const StorageData& storage) {
-  return std::move(static_cast<const Whole&>(*storage.reader).sharding);
+Plan Survey::plan(std::span<const StorageData> storages) {
+  Plan made{.shardings = std::move(shardings_)};
+  for (const StorageData& storage : storages)
+    made.storages.push_back(static_cast<const Whole&>(*storage.reader).planned);
+  return made;
 }
 
 std::vector<std::string> Survey::disputed() const {
   std::vector<std::string> names;
   for (const Node& node : nodes_) {
-    if (node.is_disputed && !node.encoded.empty()) names.push_back(node.name);
+    if (node.item.is_disputed && !node.item.value.empty()) names.push_back(path_text(node.item.path));
   }
   return names;
 }

@@ -7,7 +7,7 @@
 
 #include "model/storage_data.hpp"
 #include "mstore/store.hpp"
-#include "sharded/shares.hpp"
+#include "sharded/plan.hpp"
 #include "sharded/wire.hpp"
 
 namespace mstore::remote {

@@ -38,9 +38,9 @@ def on_exchange(wanted, action):
 
 
 def after_storing(action):
-    """On a rank but 0, the second message of 8 bytes announces its report."""
+    """A rank with none below it in the tree sends the lengths of its offer, its readiness, and then its report."""
     announcements = []
-    on_exchange(lambda sent: sent == [8] and (announcements.append(1) or len(announcements) == 2), action)
+    on_exchange(lambda sent: sent == [8] and (announcements.append(1) or len(announcements) == 3), action)
 
 
 def save_until_killed(target, victim):

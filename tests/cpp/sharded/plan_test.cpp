@@ -3,90 +3,81 @@
 #include <algorithm>
 #include <iostream>
 #include <numeric>
+#include <thread>
 
 #include "arena/budget.hpp"
 #include "sharded/orders.hpp"
-#include "support/support.hpp"
+#include "sharded/save.hpp"
+#include "sharded/shares.hpp"
+#include "sharded/thread_link.hpp"
 
 namespace mstore::sharded {
 namespace {
 
-/// As FSDP cuts it: equal shards, of which the last may be short or empty.
-Sharding cut_evenly(const Dims& shape, std::uint32_t ranks, std::size_t axis = 0) {
-  Sharding sharding{DType::float32, 4 * element_count(shape)};
+/// The float32 weights of Llama 3 8B, which has 32 layers, and Adam's two moments.
+std::vector<Dims> llama(std::size_t layers) {
+  std::vector<Dims> shapes(3 * 2, {128256, 4096});
+  shapes.insert(shapes.end(), 3, {4096});
+  for (const auto& [count, shape] : std::vector<std::pair<std::size_t, Dims>>{
+           {2, {4096}}, {2, {4096, 4096}}, {2, {1024, 4096}}, {2, {14336, 4096}}, {1, {4096, 14336}}})
+    shapes.insert(shapes.end(), 3 * count * layers, shape);
+  return shapes;
+}
+
+/// A rank's offsets and lengths, as FSDP cuts: equal shards, of which the last may be short or empty.
+std::pair<Dims, Dims> cut_evenly(const Dims& shape, std::uint32_t rank, std::uint32_t ranks,
+                                 std::size_t axis) {
   const std::int64_t step = (shape[axis] + ranks - 1) / ranks;
   Dims offsets(shape.size());
   Dims lengths = shape;
-  for (std::uint32_t rank = 0; offsets[axis] < shape[axis]; ++rank, offsets[axis] += step) {
-    lengths[axis] = std::min(step, shape[axis] - offsets[axis]);
-    sharding.add({rank, 0}, Box::numbers_for("", DType::float32, shape, offsets, lengths));
+  offsets[axis] = std::min(rank * step, shape[axis]);
+  lengths[axis] = std::min(step, shape[axis] - offsets[axis]);
+  return {offsets, lengths};
+}
+
+Plan plan_for(std::span<const Dims> shapes, std::uint32_t ranks, bool in_store, std::size_t axis = 0) {
+  Plan plan;
+  for (std::size_t i = 0; i < shapes.size(); ++i) {
+    if (i == 0 || shapes[i] != shapes[i - 1]) {
+      ShardLists lists;
+      ShardLists::Id list = ShardLists::empty;
+      for (std::uint32_t rank = 0; rank < ranks; ++rank) {
+        const auto [offsets, lengths] = cut_evenly(shapes[i], rank, ranks, axis);
+        if (lengths[axis] == 0) break;
+        list = lists.join(
+            list, lists.single(rank, Box::numbers_for("", DType::float32, shapes[i], offsets, lengths)));
+      }
+      plan.shardings.push_back(lists.sharding(list, "", 4 * element_count(shapes[i])));
+    }
+    plan.storages.push_back({"", DType::float32, static_cast<std::uint32_t>(plan.shardings.size() - 1)});
   }
-  return sharding;
+  if (in_store) plan.allowance = Allowance::of_store(plan.bytes(), Environment());
+  return plan;
 }
 
-/// The float32 weights of Llama 3 8B, and Adam's two moments.
-std::vector<Sharding> eight_billion(std::uint32_t ranks) {
-  std::vector<Sharding> storages(3 * 2, cut_evenly({128256, 4096}, ranks));
-  for (const auto& [count, shape] : std::vector<std::pair<std::size_t, Dims>>{
-           {65, {4096}}, {64, {4096, 4096}}, {64, {1024, 4096}}, {64, {14336, 4096}}, {32, {4096, 14336}}})
-    storages.insert(storages.end(), 3 * count, cut_evenly(shape, ranks));
-  return storages;
-}
-
-/// What comes of some orders.
+/// What comes of a plan.
 struct Forecast {
-  Forecast(std::span<const Sharding> storages, std::uint32_t ranks, bool in_store) {
-    for (const Sharding& storage : storages) bytes += storage.size;
-    const Shares shares =
-        Shares::deal(storages, ranks, in_store ? Allowance::of_store(bytes, Environment()) : Allowance());
-    const std::vector<Orders> all = draw_up_orders(storages, shares, ranks);
-    std::vector<ChunkShape> shapes(shares.chunks.size());
-    Placement places(shapes.size());
-    for (std::uint32_t rank = 0; rank < ranks; ++rank) {
-      const Orders& orders = all[rank];
-      stored.push_back(orders.bytes_to_store());
-      writers += orders.chunks.empty() ? 0 : 1;
-      follow_rounds(orders, rank);
-      WireWriter message;
-      orders.encode(message);
-      table_bytes += message.take().size();
-      Location end;
-      for (std::size_t i = 0; i < orders.chunks.size(); ++i) {
+  Forecast(const Plan& plan, std::uint32_t ranks) : bytes(plan.bytes()), stored(ranks), received(ranks) {
+    std::vector<ChunkShape> shapes;
+    Placement places;
+    std::vector<Location> ends(ranks);
+    for (const Share& share : deal_shares(plan, ranks)) {
+      const Sharding& sharding = plan.sharding_of(share.storage);
+      for (std::uint32_t index = share.first; index < share.end; ++index) {
+        const ChunkShape& shape = shapes.emplace_back(ChunkShape{sharding.size(), index});
+        stored[share.owner] += shape.length();
+        received[share.owner] += shape.length() - sharding.bytes_held(index, share.owner);
+        Location& end = ends[share.owner];
         if (end.zero() || end.offset >= Environment().segment_size) end = {Digest::random(), 64};
-        const ChunkShape& shape = shapes[orders.numbers[i]] = orders.chunks[i].shape;
         end.offset = round_up(end.offset, alignment_for_new(shape, false));
-        places[orders.numbers[i]] = end;
+        places.push_back(end);
         end.offset += shape.length();
       }
     }
     spread = budget::Spread::of(shapes, places, Environment());
   }
 
-  void follow_rounds(const Orders& orders, std::uint32_t rank) {
-    auto send = orders.sends.begin();
-    auto chunk = orders.chunks.begin();
-    auto piece = orders.pieces.begin();
-    received.push_back(0);
-    for (const Orders::Round& round : orders.rounds) {
-      std::uint64_t out = 0;
-      std::uint64_t in = 0;
-      for (const auto end = send + round.sends; send != end; ++send) out += send->length;
-      for (const auto end = chunk + round.chunks; chunk != end; ++chunk) {
-        for (const auto last = piece + chunk->pieces; piece != last; ++piece)
-          in += piece->rank != rank ? piece->length : 0;
-      }
-      in_transit = std::max({in_transit, in, out});
-      moved += out;
-      received.back() += in;
-    }
-  }
-
-  std::uint64_t bytes = 0;
-  std::uint64_t moved = 0;
-  std::uint64_t in_transit = 0;
-  /// Of all the orders, which the coordinator draws up.
-  std::uint64_t table_bytes = 0;
-  std::size_t writers = 0;
+  std::uint64_t bytes;
   /// By rank.
   std::vector<std::uint64_t> stored;
   std::vector<std::uint64_t> received;
@@ -101,29 +92,27 @@ struct Expected {
 };
 
 void check_eight_billion(const Expected& expected) {
-  const Forecast forecast(eight_billion(expected.ranks), expected.ranks, expected.in_store);
+  const Forecast forecast(plan_for(llama(32), expected.ranks, expected.in_store), expected.ranks);
   const std::uint64_t busiest = std::ranges::max(forecast.stored);
-  const std::uint64_t percent_moved = (200 * forecast.moved / forecast.bytes + 1) / 2;
-  std::cout << expected.ranks << " ranks to a " << (expected.in_store ? "store: " : "remote: ")
-            << forecast.writers << " write; the coordinator " << (forecast.stored[0] >> 20)
-            << " MiB, the busiest " << (busiest >> 20) << " of " << (forecast.bytes >> 20) << "; "
-            << percent_moved << "% moved; " << forecast.spread.segments << " segments, "
-            << forecast.spread.run_breaks << " breaks; " << (forecast.table_bytes >> 20)
-            << " MiB of orders\n";
+  const std::uint64_t moved = std::reduce(forecast.received.begin(), forecast.received.end());
+  const std::uint64_t percent_moved = (200 * moved / forecast.bytes + 1) / 2;
+  const auto writers = expected.ranks - static_cast<std::size_t>(std::ranges::count(forecast.stored, 0U));
+  std::cout << expected.ranks << " ranks to a " << (expected.in_store ? "store: " : "remote: ") << writers
+            << " write; the coordinator " << (forecast.stored[0] >> 20) << " MiB, the busiest "
+            << (busiest >> 20) << " of " << (forecast.bytes >> 20) << "; " << percent_moved << "% moved; "
+            << forecast.spread.segments << " segments, " << forecast.spread.run_breaks << " breaks\n";
   EXPECT_EQ(forecast.bytes, 12 * 8'030'261'248U);
-  EXPECT_EQ(forecast.writers, expected.writers);
+  EXPECT_EQ(writers, expected.writers);
   EXPECT_EQ(percent_moved, expected.percent_moved);
-  EXPECT_LE(busiest, forecast.bytes / forecast.writers * 11 / 10);
-  EXPECT_LE(forecast.table_bytes, forecast.bytes / 2000);
-  EXPECT_LE(forecast.in_transit, Orders::most_in_transit);
+  EXPECT_LE(busiest, forecast.bytes / writers * 11 / 10);
   EXPECT_TRUE(!expected.in_store || forecast.spread.within_budgets());
 }
 
 // docs/training.md gives these figures.
 TEST(ShardPlan, EightBillionParametersStayWithinAStoresBudgets) {
   check_eight_billion({8, true, 8, 10});
-  check_eight_billion({64, true, 64, 77});
-  check_eight_billion({512, true, 85, 97});
+  check_eight_billion({64, true, 64, 78});
+  check_eight_billion({512, true, 85, 98});
 }
 
 TEST(ShardPlan, EveryRankUploadsItsShareOfEightBillionParameters) {
@@ -132,9 +121,56 @@ TEST(ShardPlan, EveryRankUploadsItsShareOfEightBillionParameters) {
   check_eight_billion({512, false, 512, 73});
 }
 
+struct Unread final : ByteReader {
+  void read(std::uint64_t /*offset*/, std::span<std::byte> /*out*/) const override { ADD_FAILURE(); }
+};
+
+/// The bytes that pass through the coordinator until every rank has its orders.
+std::uint64_t planning_traffic(const Store& store, std::span<const Dims> shapes, std::uint32_t ranks) {
+  test::Switchboard board(ranks);
+  std::uint64_t traffic = 0;
+  std::vector<std::jthread> threads;
+  for (std::uint32_t rank = 0; rank < ranks; ++rank) {
+    threads.emplace_back([&, rank] {
+      // The target is opened only after the planning, and the save ends there.
+      Request request{.name = "m", .options = {.expect = Version{.number = 1}}};
+      for (const Dims& shape : shapes) {
+        const auto [offsets, lengths] = cut_evenly(shape, rank, ranks, 0);
+        request.holdings.push_back({{"model", cat("layers.self_attn.weight.", request.holdings.size())},
+                                    TensorView::deferred(DType::float32, lengths, std::make_shared<Unread>()),
+                                    Holding::Position{shape, offsets}});
+      }
+      test::ThreadLink link(board, rank, ranks);
+      EXPECT_THROW(save(link, *store_target(store.path()), request), ConflictError);
+      if (rank == 0) traffic = link.traffic;
+    });
+  }
+  threads.clear();
+  return traffic;
+}
+
+using Planning = test::Scratch;
+
+TEST_F(Planning, WhatALayerCostsTheCoordinatorGrowsWithTheLogarithmOfTheRanks) {
+  const auto cost_of_a_layer = [&](std::uint32_t ranks) {
+    return planning_traffic(store, llama(2), ranks) - planning_traffic(store, llama(1), ranks);
+  };
+  EXPECT_EQ(cost_of_a_layer(16), 4 * cost_of_a_layer(2));
+}
+
+// docs/training.md gives these figures.
+TEST_F(Planning, TheCoordinatorPlansEightBillionParametersInAFewMegabytes) {
+  for (const auto& [ranks, most_kib] : {std::pair{8U, 900U}, {64U, 1900U}, {512U, 4200U}}) {
+    if (ranks > test::effort(8, 512)) break;
+    const std::uint64_t kib = planning_traffic(store, llama(32), ranks) >> 10;
+    std::cout << ranks << " ranks: " << kib << " KiB through the coordinator\n";
+    EXPECT_LE(kib, most_kib);
+  }
+}
+
 TEST(ShardPlan, TheCoordinatorTakesOnlyItsShareOfTheSeams) {
   for (const std::int64_t rows : {100, 875, 1024, 4096}) {
-    const Forecast forecast(std::vector(60, cut_evenly({rows, 1024}, 3)), 3, true);
+    const Forecast forecast(plan_for(std::vector(60, Dims{rows, 1024}), 3, true), 3);
     EXPECT_LE(forecast.received[0], forecast.bytes / 6) << rows;
     EXPECT_LE(std::ranges::max(forecast.stored), forecast.bytes * 2 / 5) << rows;
   }
@@ -142,8 +178,9 @@ TEST(ShardPlan, TheCoordinatorTakesOnlyItsShareOfTheSeams) {
 
 TEST(ShardPlan, TwoRanksHardlyWaitForEachOther) {
   // To even out the work, one rank takes whole tensors, and can receive too few of those to fill a round.
-  const std::vector storages(300, cut_evenly({1747, 512}, 2));
-  const std::vector<Orders> orders = draw_up_orders(storages, Shares::deal(storages, 2, {}), 2);
+  const Plan plan = plan_for(std::vector(300, Dims{1747, 512}), 2, false);
+  const ShardFinder nothing = [](const Plan::Storage&, DimsView) { return nullptr; };
+  const std::vector orders{draw_up_orders(plan, 0, 2, nothing), draw_up_orders(plan, 1, 2, nothing)};
   ASSERT_EQ(orders[0].rounds.size(), orders[1].rounds.size());
   std::vector<std::uint64_t> busiest(orders[0].rounds.size());
   for (const Orders& own : orders) {
@@ -155,14 +192,13 @@ TEST(ShardPlan, TwoRanksHardlyWaitForEachOther) {
       busiest[i] = std::max(busiest[i], stored);
     }
   }
-  EXPECT_LE(std::reduce(busiest.begin(), busiest.end()), 300 * storages[0].size * 52 / 100);
+  EXPECT_LE(std::reduce(busiest.begin(), busiest.end()), plan.bytes() * 52 / 100);
 }
 
 TEST(ShardPlan, ColumnsAreSharedOutInLongRuns) {
-  const Forecast forecast(std::vector{cut_evenly({1 << 16, 4096}, 4, 1)}, 4, true);
+  const Forecast forecast(plan_for(std::vector(1, Dims{1 << 16, 4096}), 4, true, 1), 4);
   EXPECT_LE(std::ranges::max(forecast.stored), forecast.bytes * 3 / 10);
   EXPECT_LT(forecast.spread.run_breaks, 32U);
-  EXPECT_LE(forecast.in_transit, Orders::most_in_transit);
 }
 
 TEST(ShardPlan, ABoxKnowsWhereEachOfItsBytesLies) {

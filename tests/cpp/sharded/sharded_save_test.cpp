@@ -1,77 +1,19 @@
 // Whole saves, with a thread for each rank.
 
 #include <cerrno>
-#include <condition_variable>
-#include <deque>
-#include <map>
-#include <set>
+#include <mutex>
 #include <thread>
 
 #include "remote/remote_support.hpp"
+#include "sharded/orders.hpp"
 #include "sharded/save.hpp"
+#include "sharded/thread_link.hpp"
 #include "support/simulated_disk.hpp"
 
 namespace mstore::test {
 namespace {
 
 using sharded::Holding;
-
-class Switchboard {
- public:
-  void post(std::uint32_t from, std::uint32_t to, std::span<const std::byte> bytes) {
-    const std::lock_guard lock(mutex_);
-    waiting_[{from, to}].emplace_back(text_of(bytes));
-    changed_.notify_all();
-  }
-  /// False if the sender has left.
-  bool collect(std::uint32_t from, std::uint32_t to, std::span<std::byte> out) {
-    std::unique_lock lock(mutex_);
-    std::deque<std::string>& queue = waiting_[{from, to}];
-    changed_.wait(lock, [&] { return !queue.empty() || gone_.contains(from); });
-    if (queue.empty()) return false;
-    EXPECT_EQ(queue.front().size(), out.size());
-    queue.front().copy(reinterpret_cast<char*>(out.data()), out.size());
-    queue.pop_front();
-    return true;
-  }
-  void leave(std::uint32_t rank) {
-    const std::lock_guard lock(mutex_);
-    gone_.insert(rank);
-    changed_.notify_all();
-  }
-  bool is_quiet() const {
-    return std::ranges::all_of(waiting_, [](const auto& line) { return line.second.empty(); });
-  }
-
- private:
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::map<std::pair<std::uint32_t, std::uint32_t>, std::deque<std::string>> waiting_;
-  std::set<std::uint32_t> gone_;
-};
-
-class ThreadLink final : public sharded::Link {
- public:
-  ThreadLink(Switchboard& board, std::uint32_t own, std::uint32_t count, std::size_t lifetime)
-      : Link(own, count), board_(board), lifetime_(lifetime) {}
-  ~ThreadLink() override { board_.leave(rank); }
-
-  void exchange(std::span<const Message> sends, std::span<const Message> receives) override {
-    if (lifetime_ == 0) {
-      board_.leave(rank);
-      throw Error("cut off");
-    }
-    --lifetime_;
-    for (const Message& message : sends) board_.post(rank, message.peer, message.bytes);
-    bool complete = true;
-    for (const Message& message : receives) complete &= board_.collect(message.peer, rank, message.bytes);
-    if (!complete) throw Error("a peer has gone");
-  }
-
- private:
-  Switchboard& board_;
-  std::size_t lifetime_;
-};
 
 /// A rank's equal part of a matrix of bytes.
 Holding shard_of(const std::string& name, const TensorView& bytes, std::int64_t columns, std::size_t axis,
@@ -97,11 +39,12 @@ class ShardedSave : public WithRemote {
   struct Results {
     std::vector<Version> versions;
     Names errors;
+    Names warnings;
   };
 
   /// To `store`, or with `remote` to that.
   Results run(std::uint32_t ranks, const Holdings& holdings, const Remote* remote = nullptr) {
-    Switchboard board;
+    Switchboard board(ranks);
     Results results;
     std::mutex mutex;
     const Environment environment = EnvironmentScope::innermost();
@@ -109,6 +52,10 @@ class ShardedSave : public WithRemote {
     for (std::uint32_t rank = 0; rank < ranks; ++rank) {
       threads.emplace_back([&, rank] {
         const EnvironmentScope scope(environment);
+        const Monitor listener(nullptr, [&](const std::string& warning) {
+          const std::lock_guard lock(mutex);
+          results.warnings.push_back(warning);
+        });
         ThreadLink link(board, rank, ranks, rank == doomed_rank ? doomed_lifetime : SIZE_MAX);
         try {
           const auto target = remote != nullptr ? sharded::remote_target(RemoteAccess::client(*remote))
@@ -120,19 +67,21 @@ class ShardedSave : public WithRemote {
           const std::lock_guard lock(mutex);
           results.errors.emplace_back(error.what());
         }
+        // Beside its pieces, each message has a last byte.
+        EXPECT_LE(link.most_at_once, sharded::Orders::most_in_transit + ranks);
       });
     }
     threads.clear();
-    EXPECT_TRUE(board.is_quiet() || doomed_rank < ranks);
     return results;
   }
 
   /// Two small tensors, one by rows and one by columns.
-  Results run_small(const Remote* remote = nullptr) {
+  Results run_small(const Remote* remote = nullptr, std::uint32_t ranks = 3) {
     return run(
-        3,
+        ranks,
         [&](std::uint32_t rank) {
-          return std::vector{shard_of("a", first, 30, 0, rank, 3), shard_of("b", second, 30, 1, rank, 3)};
+          return std::vector{shard_of("a", first, 30, 0, rank, ranks),
+                             shard_of("b", second, 30, 1, rank, ranks)};
         },
         remote);
   }
@@ -157,6 +106,55 @@ TEST_F(ShardedSave, ManyRoundsGiveTheModelOfAPlainSave) {
       store.save("plain", Dict{{"rows", as_matrix(rows, 1000)}, {"columns", as_matrix(columns, 9000)}});
   EXPECT_EQ(plain.id, results.versions[1].id);
   EXPECT_EQ(plain.bytes_added, 0U);
+}
+
+TEST_F(ShardedSave, RanksThatManyWritersWantAtOnceSendInBatches) {
+  // Every tensor is in one piece, and only two ranks have each: 0 and 1 the first half, 2 and 3 the second.
+  const EnvironmentScope whole_runs({.file_system = &quick_disk, .most_runs = 0});
+  std::vector<TensorView> tensors;
+  Dict tree;
+  for (std::uint64_t seed = 1; seed <= 12; ++seed)
+    tree.append(cat(seed), as_matrix(tensors.emplace_back(dense_noise(seed, 5 * chunk)), 1024));
+  const Results results = run(12, [&](std::uint32_t rank) {
+    std::vector<Holding> holdings;
+    for (std::size_t i = rank / 2 * 6; rank < 4 && i < rank / 2 * 6 + 6; ++i)
+      holdings.push_back(shard_of(cat(i + 1), tensors[i], 1024, 1, rank % 2, 2));
+    return holdings;
+  });
+  ASSERT_EQ(results.errors, Names());
+  EXPECT_EQ(results.versions[0].id, store.save("plain", tree).id);
+}
+
+TEST_F(ShardedSave, AnyNumberOfRanksKeepsOrderTiesAndDisputes) {
+  const std::string id = store
+                             .save("plain", Dict{{"a", as_matrix(first, 30)},
+                                                 {"tied", as_matrix(first, 30)},
+                                                 {"b", as_matrix(second, 30)},
+                                                 {"step", 7},
+                                                 {"last", "rank"}})
+                             .id;
+  for (std::uint32_t ranks = 1; ranks <= 9; ++ranks) {
+    const Results results = run(ranks, [&](std::uint32_t rank) {
+      std::vector holdings{shard_of("a", first, 30, 0, rank, ranks),
+                           shard_of("tied", first, 30, 0, rank, ranks),
+                           shard_of("b", second, 30, 1, rank, ranks)};
+      holdings.push_back({{"step"}, rank == 7 ? 8 : 7, {}, rank != ranks / 2});
+      if (rank == ranks - 1) holdings.push_back({{"last"}, "rank"});
+      return holdings;
+    });
+    ASSERT_EQ(results.errors, Names());
+    EXPECT_EQ(results.versions[0].id, id) << ranks;
+    EXPECT_EQ(results.warnings.size(), ranks > 7 ? ranks : 0);
+  }
+}
+
+TEST_F(ShardedSave, EveryRankLearnsWhatTwoFarFromTheCoordinatorDisagreeOn) {
+  const Results results = run(8, [&](std::uint32_t rank) {
+    return std::vector{shard_of("a", first, rank == 7 ? 10 : 30, 0, rank, 8)};
+  });
+  ASSERT_EQ(results.errors.size(), 8U);
+  for (const std::string& error : results.errors)
+    EXPECT_TRUE(mentions(error, "'a' is uint8[90, 10] on rank 7, and uint8[30, 30] on rank 6"));
 }
 
 TEST_F(ShardedSave, TheBudgetOfRunsHasNothingStoredTwice) {
@@ -206,10 +204,11 @@ TEST_F(ShardedSave, ShardsMustMakeUpTheWholeExactly) {
 }
 
 TEST_F(ShardedSave, ARankThatIsCutOffAtAnyStepLeavesNoneWaiting) {
-  for (doomed_rank = 0; doomed_rank < 3; ++doomed_rank) {
+  // Of four, rank 2 passes on what rank 3 says and hears.
+  for (doomed_rank = 0; doomed_rank < 4; ++doomed_rank) {
     for (doomed_lifetime = 0;; ++doomed_lifetime) {
       fs::remove_all(store.path());
-      const Results results = run_small();
+      const Results results = run_small(nullptr, 4);
       if (results.errors.empty()) break;
       // Past its report, a rank is no longer needed.
       EXPECT_TRUE(store.names().empty() ? results.versions.empty() : same(store.load("m"), small_tree()));
