@@ -48,6 +48,8 @@ std::string Party::failure_message() const {
     std::rethrow_exception(failure_);
   } catch (const ConflictError& error) {
     return cat(who, error.what()) + static_cast<char>(Status::in_conflict);
+  } catch (const ArgumentError& error) {
+    return cat(who, error.what()) + static_cast<char>(Status::mistaken);
   } catch (const std::exception& error) {
     return cat(who, error.what()) + static_cast<char>(Status::failed);
   } catch (...) {
@@ -58,6 +60,7 @@ std::string Party::failure_message() const {
 void Party::throw_from(std::string_view message) {
   const std::string text(message.substr(0, message.size() - 1));
   if (static_cast<Status>(message.back()) == Status::in_conflict) throw ConflictError(text);
+  if (static_cast<Status>(message.back()) == Status::mistaken) throw ArgumentError(text);
   throw Error(text);
 }
 

@@ -58,7 +58,7 @@ class Party {
   std::string announce(std::string message);
 
  private:
-  enum class Status : char { sound, skipped, failed, in_conflict };
+  enum class Status : char { sound, skipped, failed, in_conflict, mistaken };
 
   void keep_failure(const std::function<void()>& work);
   std::string failure_message() const;

@@ -117,6 +117,8 @@ class Scheduler {
   }
 
   void close_round() {
+    std::ranges::stable_sort(std::span(orders_.sends).last(round_.sends), {},
+                             [&](const Orders::Send& send) { return Orders::turn(rank_, send.peer); });
     // With no message to wait for, it may as well be part of the last.
     if (orders_.rounds.empty() || round_.sends > 0 || receives_) orders_.rounds.push_back({round_.sends, 0});
     orders_.rounds.back().chunks += round_.chunks;

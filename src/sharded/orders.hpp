@@ -12,14 +12,16 @@ namespace mstore::sharded {
 /// What one rank sends, receives and stores, round by round. In a round it first exchanges one message with
 /// each peer that it has to do with, and then stores chunks.
 struct Orders {
-  /// The most that a rank receives in a round.
+  /// The most that a rank receives in a round, and sends at once.
   static constexpr std::uint64_t most_in_transit = 16 << 20;
+  /// Every rank takes a round's messages in this order, so no two wait for each other. It wraps around.
+  static std::uint32_t turn(std::uint32_t sender, std::uint32_t receiver) { return receiver - sender; }
 
   struct Round {
     std::uint32_t sends = 0;
     std::uint32_t chunks = 0;
   };
-  /// Those of a round for one peer are its message.
+  /// Those of a round for one peer follow each other, and are its message.
   struct Send {
     std::uint32_t peer;
     const TensorView* tensor;

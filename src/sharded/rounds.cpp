@@ -112,6 +112,9 @@ class RoundRunner {
     std::span<const Orders::Chunk> chunks = orders_.chunks;
     OwnPieces own = orders_.own_pieces;
     for (const Orders::Round& round : orders_.rounds) {
+      // A device reads ahead in the order that it is told.
+      for (const Orders::Send& send : sends.first(round.sends))
+        expect_read(*send.tensor, send.offset, send.length);
       const std::size_t own_count = await(chunks.first(round.chunks), own);
       exchange(sends.first(round.sends));
       if (round.chunks > 0) party_.attempt([&] { store(chunks.first(round.chunks), own); });
@@ -141,37 +144,35 @@ class RoundRunner {
     return own_count;
   }
 
-  /// Many writers may want this rank's bytes at once, so it sends them in batches. Every rank takes its
-  /// messages in the order of receiver minus sender, which wraps around, so no two wait for each other.
+  /// Many writers may want this rank's bytes at once, so it sends them in batches.
   void exchange(std::span<const Orders::Send> sends) {
-    std::map<std::uint32_t, std::vector<Orders::Send>> by_distance;
-    for (const Orders::Send& send : sends) by_distance[send.peer - rank_].push_back(send);
     std::span<Link::Message> awaited = inbox_.messages();
-    const auto distance_of = [&](const Link::Message& message) { return rank_ - message.peer; };
-    std::ranges::sort(awaited, {}, distance_of);
-
-    std::vector<Orders::Send> batch;
-    for (std::uint64_t bytes = 0; const auto& [distance, message] : by_distance) {
-      std::uint64_t length = 0;
-      for (const Orders::Send& send : message) length += send.length;
-      if (bytes + length > Orders::most_in_transit) {
-        const auto later = std::ranges::lower_bound(awaited, distance, {}, distance_of);
-        exchange_batch(std::exchange(batch, {}), {awaited.begin(), later});
-        awaited = {later, awaited.end()};
-        bytes = 0;
-      }
-      batch.insert(batch.end(), message.begin(), message.end());
-      bytes += length;
+    const auto turn_of = [&](const Link::Message& message) { return Orders::turn(message.peer, rank_); };
+    std::ranges::sort(awaited, {}, turn_of);
+    for (std::size_t count = batch_size(sends); count < sends.size(); count = batch_size(sends)) {
+      const auto later =
+          std::ranges::lower_bound(awaited, Orders::turn(rank_, sends[count].peer), {}, turn_of);
+      exchange_batch(sends.first(count), {awaited.begin(), later});
+      sends = sends.subspan(count);
+      awaited = {later, awaited.end()};
     }
-    exchange_batch(batch, awaited);
+    exchange_batch(sends, awaited);
+  }
+
+  /// Whole messages. No one of them is too long, since its receiver takes no more.
+  static std::size_t batch_size(std::span<const Orders::Send> sends) {
+    std::uint64_t bytes = 0;
+    for (std::size_t i = 0, message_start = 0; i < sends.size(); ++i) {
+      if (sends[i].peer != sends[message_start].peer) message_start = i;
+      bytes += sends[i].length;
+      if (bytes > Orders::most_in_transit) return message_start;
+    }
+    return sends.size();
   }
 
   void exchange_batch(std::span<const Orders::Send> sends, std::span<const Link::Message> receives) {
     Mailbag::Lengths outgoing;
-    for (const Orders::Send& send : sends) {
-      outgoing[send.peer] += send.length;
-      expect_read(*send.tensor, send.offset, send.length);
-    }
+    for (const Orders::Send& send : sends) outgoing[send.peer] += send.length;
     outbox_.lay_out(outgoing);
     party_.attempt([&] {
       for (const Orders::Send& send : sends)

@@ -55,7 +55,7 @@ class Coordinator {
       const std::string key = OwnShards::key({}, plan.storages.size());
       const Dims box{size, 0, size};
       plan.storages.push_back({key, DType::uint8, static_cast<std::uint32_t>(plan.shardings.size())});
-      plan.shardings.push_back(Sharding({0}, box));
+      plan.shardings.push_back(size > 0 ? Sharding({0}, box) : Sharding({}, {}));
       own.add(key, box, TensorView::borrow(file.address, DType::uint8, {size}));
     }
     plan.allowance = target_.allowance(plan.bytes());

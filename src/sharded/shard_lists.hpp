@@ -17,6 +17,10 @@ class ShardLists {
   using Id = std::uint32_t;
   static constexpr Id empty = 0;
 
+  ShardLists() = default;
+  ShardLists(ShardLists&&) = default;
+  ShardLists& operator=(ShardLists&&) = default;
+
   /// See `Box`.
   Id single(std::uint32_t rank, Dims box) { return intern(Shard{rank, std::move(box)}); }
   Id join(Id first, Id second);

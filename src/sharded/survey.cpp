@@ -12,11 +12,11 @@ struct Survey::Whole final : ByteReader {
     throw std::logic_error("the coordinator reads no sharded tensor");
   }
 
-  /// Its `original` is the next member.
+  /// But for its `original`, which is a number only within one offer.
   Offer::Tensor offered;
   Whole* original = nullptr;
   Plan::Storage planned{};
-  /// Set once it is in the tree: itself, or what it is tied to.
+  /// Of itself and those whose original it is, the first in the tree.
   std::weak_ptr<Whole> stored_as;
 };
 
@@ -136,11 +136,11 @@ std::optional<Value> Survey::value_of(const Node& node) {
                         number_sharding(*whole, node.item.path)};
       // Otherwise the original may come from a rank where it is not this tensor, and has other values.
       const bool is_tied = whole->original != nullptr && whole->original->offered.holders == offered.holders;
-      std::shared_ptr<Whole> stored = is_tied ? whole->original->stored_as.lock() : nullptr;
+      std::weak_ptr<Whole>& stored_as = (is_tied ? *whole->original : *whole).stored_as;
+      if (stored_as.expired()) stored_as = whole;
+      std::shared_ptr<Whole> stored = stored_as.lock();
       // Plain tensors that differ from rank to rank may differ in shape too.
-      if (!stored || stored->offered.shape != offered.shape || stored->offered.dtype != offered.dtype)
-        stored = whole;
-      whole->stored_as = stored;
+      if (stored->offered.shape != offered.shape || stored->offered.dtype != offered.dtype) stored = whole;
       TensorView view = TensorView::deferred(offered.dtype, offered.shape, stored);
       view.set_traits(offered.traits);
       return Value(std::move(view));

@@ -83,7 +83,8 @@ def fail_in_turn(target, elsewhere):
 
     errors = failure_of(save, state, elsewhere if rank == 2 else target)
     assert len(errors) == 3 and all("that rank 0 saves to" in str(error) for error in errors.values())
-    assert "give them one name" in str(failure_of(save, state, target, f"m{rank}")[2])
+    error = failure_of(save, state, target, f"m{rank}")[2]
+    assert isinstance(error, mstore.ArgumentError) and "give them one name" in str(error)
     assert "tag" in str(failure_of(save, state, target, tags="v1")[1])
     assert "tuple" in str(failure_of(save, {"pair": (state["w"], 1)}, target)[0])
     partial = DTensor.from_local(torch.ones(2), line(), [Partial()])

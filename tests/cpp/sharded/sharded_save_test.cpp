@@ -9,6 +9,7 @@
 #include "sharded/save.hpp"
 #include "sharded/thread_link.hpp"
 #include "support/simulated_disk.hpp"
+#include "tensor/far_view.hpp"
 
 namespace mstore::test {
 namespace {
@@ -146,6 +147,44 @@ TEST_F(ShardedSave, AnyNumberOfRanksKeepsOrderTiesAndDisputes) {
     EXPECT_EQ(results.versions[0].id, id) << ranks;
     EXPECT_EQ(results.warnings.size(), ranks > 7 ? ranks : 0);
   }
+}
+
+TEST_F(ShardedSave, ATieHoldsWhereAnotherRankPutsItsSecondNameFirst) {
+  const Results results = run(2, [&](std::uint32_t rank) {
+    return rank == 0 ? std::vector<Holding>{{{"stage", "x"}, second}}
+                     : std::vector<Holding>{{{"embedding"}, first}, {{"stage", "head"}, first}};
+  });
+  ASSERT_EQ(results.errors, Names());
+  const Dict tree{{"stage", Dict{{"x", second}, {"head", first}}}, {"embedding", first}};
+  EXPECT_EQ(results.versions[0].id, store.save("plain", tree).id);
+}
+
+/// Notes the offsets that are expected, and those that are read.
+struct WatchedStorage final : FarStorage {
+  using FarStorage::FarStorage;
+  void expect(std::uint64_t offset, std::uint64_t /*length*/) const override { expected.push_back(offset); }
+  void read(std::uint64_t offset, std::span<std::byte> out) const override {
+    std::ranges::fill(out, std::byte{1});
+    reads.push_back(offset);
+  }
+
+  mutable std::vector<std::uint64_t> expected;
+  mutable std::vector<std::uint64_t> reads;
+};
+
+TEST_F(ShardedSave, ADeviceIsToldOfReadsInTheOrderThatTheyCome) {
+  // Rank 1 stores its one whole chunk, and sends the few bytes that it has of the next.
+  const std::int64_t held = chunk + 100;
+  const auto device = std::make_shared<WatchedStorage>(held);
+  const Results results = run(2, [&](std::uint32_t rank) {
+    const TensorView shard =
+        rank == 1 ? far_view(device, 0, DType::uint8, {held}, {1}) : dense_noise(1, 8 * chunk - held);
+    return std::vector<Holding>{{{"w"}, shard, Holding::Position{{8 * chunk}, {rank == 1 ? 0 : held}}},
+                                {{cat(rank)}, dense_noise(2 + rank, rank == 1 ? 8 * chunk : 1)}};
+  });
+  ASSERT_EQ(results.errors, Names());
+  EXPECT_EQ(device->reads, (std::vector<std::uint64_t>{chunk, 0}));
+  EXPECT_EQ(device->expected, device->reads);
 }
 
 TEST_F(ShardedSave, EveryRankLearnsWhatTwoFarFromTheCoordinatorDisagreeOn) {
