@@ -58,6 +58,39 @@ def objects():
     return [module, args, tensors]
 
 
+class Call:
+    """Is pickled as a call, with any state."""
+
+    def __init__(self, function, *arguments, state=None):
+        self.reduced = function, arguments, state
+
+    def __reduce__(self):
+        return self.reduced
+
+
+def rare_values():
+    """What old releases and other devices write. No mutation would come upon their names."""
+    eye, utils = torch.eye(2), torch._utils
+    layout = eye.storage(), 0, (2, 2), (2, 1)
+    by_channel = torch.quantize_per_channel(eye, torch.ones(2), torch.zeros(2, dtype=torch.long), 0, torch.qint8)
+    listed = (*by_channel.__reduce_ex__(2)[1][:4], (torch.per_channel_affine, [1.0, 2.0], [0, 1], 0), False, {})
+    wrapper = torch.Tensor, torch.float32, (2,), (1,), 0, torch.strided, "cpu", False
+    return [
+        by_channel,
+        Call(utils._rebuild_qtensor, *listed),
+        Call(utils._rebuild_device_tensor_from_numpy, eye.numpy(), torch.bfloat16, "xla", False),
+        Call(utils._rebuild_device_tensor_from_cpu_tensor, eye.T, torch.bfloat16, "xla", False),
+        Call(torch.FloatTensor, state=layout),
+        Call(torch.nn.Parameter, state=(eye, None, None, True, False)),
+        Call(utils._rebuild_parameter_with_state, eye.to_sparse(), True, {}, {"a": 1}),
+        Call(torch._tensor._rebuild_from_type_v2, utils._rebuild_wrapper_subclass, torch.Tensor, wrapper, {"a": eye}),
+        Call(collections.OrderedDict, [("a", eye)], state={"_metadata": {}, "b": 1}),
+        [eye.to_sparse_csc(), eye.to_sparse_bsr((1, 1)), eye._neg_view()],
+        [eye.to(torch.uint8).view(torch.bits8), eye.untyped_storage()],
+        [torch.__version__, frozenset([1]), "\ud800"],
+    ]
+
+
 def clear_crcs(path):
     """Stores every member as it is, so that mutations reach the source too."""
     with zipfile.ZipFile(path) as archive:
@@ -90,6 +123,8 @@ def torch_zip(seeds, files):
         torch.save(checkpoint(), seeds / "tree")
         torch.save(torch.ones(2), seeds / "tensor")
         torch.save(objects(), seeds / "objects")
+        for number, value in enumerate(rare_values()):
+            torch.save(value, seeds / f"rare_value{number}")
     torch.jit.script(torch.nn.Sequential(torch.nn.BatchNorm1d(1))).save(seeds / "script")
     clear_crcs(seeds / "script")
 
@@ -100,6 +135,8 @@ def torch_legacy(seeds, files):
         for name, tree in [("tree", checkpoint()), ("rare", rare), ("objects", objects())]:
             options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": False}
             torch.save(tree, seeds / f"{name}{protocol}", **options)
+    for number, value in enumerate(rare_values()):
+        torch.save(value, seeds / f"rare_value{number}", _use_new_zipfile_serialization=False)
 
 
 def npy(seeds, files):
