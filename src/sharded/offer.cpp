@@ -130,8 +130,8 @@ std::string OwnShards::key(const TreePath& path, std::uint64_t position) {
   return out.take();
 }
 
-void OwnShards::add(std::string key, Dims box, TensorView shard) {
-  shards_.try_emplace({std::move(key), std::move(box)}, std::move(shard));
+void OwnShards::add(std::string key, Dims box, const TensorView& shard) {
+  shards_.try_emplace({std::move(key), std::move(box)}, shard);
 }
 
 const TensorView* OwnShards::find(const std::string& key, DimsView box) const {

@@ -41,7 +41,7 @@ class OwnShards {
   /// What every rank calls a tensor of the value at `path`.
   static std::string key(const TreePath& path, std::uint64_t position);
 
-  void add(std::string key, Dims box, TensorView shard);
+  void add(std::string key, Dims box, const TensorView& shard);
   const TensorView* find(const std::string& key, DimsView box) const;
 
  private:

@@ -5,6 +5,7 @@
 #include <span>
 #include <string>
 
+#include "model/description.hpp"
 #include "model/storage_data.hpp"
 #include "mstore/store.hpp"
 #include "sharded/plan.hpp"

@@ -196,6 +196,19 @@ TEST_F(ShardedSave, EveryRankLearnsWhatTwoFarFromTheCoordinatorDisagreeOn) {
     EXPECT_TRUE(mentions(error, "'a' is uint8[90, 10] on rank 7, and uint8[30, 30] on rank 6"));
 }
 
+TEST_F(ShardedSave, ARankOfAnotherReleaseIsRefused) {
+  Switchboard board(2);
+  const std::jthread other([&] {
+    ThreadLink link(board, 1, 2);
+    sharded::WireWriter heading;
+    heading.put_text("9.9");
+    sharded::Party(link).reduce(nullptr, [&] { return heading.take(); });
+  });
+  ThreadLink link(board, 0, 2);
+  const auto save = [&] { sharded::save(link, *sharded::store_target(store.path()), {"m"}); };
+  EXPECT_TRUE(mentions(message_of<ArgumentError>(save), "rank 1 runs mstore '9.9'"));
+}
+
 TEST_F(ShardedSave, TheBudgetOfRunsHasNothingStoredTwice) {
   const EnvironmentScope few_runs({.file_system = &quick_disk, .most_runs = 4});
   const std::vector tensors{dense_noise(1, 4 * chunk), dense_noise(2, 4 * chunk), dense_noise(3, 4 * chunk)};
