@@ -320,7 +320,7 @@ def test_trusts_nothing_else(open_backend, serve, setenv, authority):
         (None, server.url, "the system's certificates.*SSL_CERT_FILE"),
         (file.with_name("other.pem"), server.url, "other.pem"),
         (file.with_name("none.pem"), server.url, "none.pem.*readable file"),
-        (file, server.url.replace("127.0.0.1", "localhost"), "host name"),
+        (file, server.url.replace("127.0.0.1", "localhost"), "host ?name"),
     ]:
         setenv(SSL_CERT_FILE=bundle)
         with pytest.raises(Failure, match=complaint):
